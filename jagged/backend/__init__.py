@@ -1,0 +1,1 @@
+"""What all kernels share. Internal: nothing in this package is public API."""

@@ -1,0 +1,79 @@
+"""Host memory for rows: aligned to cache lines, and paid for only when touched."""
+
+import contextlib
+import math
+import mmap
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+CACHE_LINE = 64
+_MAPPED_FROM = 4 << 20
+_HUGE_PAGE = 2 << 20
+# Without it Linux refuses a mapping larger than the machine's memory, even one never touched.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def format_bytes(size: float) -> str:
+    """A size for people.
+
+    >>> format_bytes(3 << 29)
+    '1.5 GiB'
+    """
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"
+
+
+def available_memory() -> float:
+    """The bytes that this process could still fill, or infinity where the system does not say."""
+    limit = math.inf
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, KeyError):
+        fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        limit = (int(fields["MemAvailable:"]) + int(fields["SwapFree:"])) * 1024
+    with contextlib.suppress(OSError, ValueError):
+        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return limit
+
+
+def require_memory(size: int, purpose: str) -> None:
+    """Refuse to fill more memory than there is, before the system kills the process for it."""
+    available = available_memory() if size > _MAPPED_FROM else math.inf
+    if size > available:
+        raise MemoryError(
+            f"{purpose} would take {format_bytes(size)} ({size} bytes), "
+            f"but only {format_bytes(available)} of memory is available"
+        )
+
+
+def _untouched_pages(size: int) -> np.ndarray:
+    try:
+        if os.name == "nt":
+            return np.zeros(size, np.uint8)
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot reserve {format_bytes(size)} ({size} bytes) of address space") from error
+    # Huge pages speed up random rows, but one touched row then costs 2 MiB: too much for a
+    # table that only fits because most of it stays untouched.
+    if size < available_memory() / 4:
+        with contextlib.suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def aligned_array(shape: tuple[int, ...], dtype: np.dtype, zeroed: bool) -> np.ndarray:
+    """A new array on a cache-line boundary. Zeros touch no page."""
+    size = math.prod(shape) * dtype.itemsize
+    alignment = CACHE_LINE
+    if zeroed and size >= _MAPPED_FROM:
+        alignment = _HUGE_PAGE
+        raw = _untouched_pages(size + alignment)
+    else:
+        raw = (np.zeros if zeroed else np.empty)(size + alignment, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % alignment)

@@ -1,0 +1,197 @@
+"""The row type: float32 values that a kernel holds in vector registers.
+
+On the CPU one thread holds the whole row. On CUDA a few lanes of a warp share it, and sums end in
+shuffles. A kernel binds the operations below to a `RowShape` and calls them like functions.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from jagged.backend.cuda import lanes_for
+from jagged.backend.formats import Dense, Format
+from jagged.backend.memory import CACHE_LINE
+from jagged.backend.primitives import CPU_VECTOR_WIDTH, ROW, primitive
+
+_PREFETCHED_LINES = 16  # the hardware follows a longer row by itself
+
+
+class Piece(NamedTuple):
+    """One vector of a row."""
+
+    slot: Any  # where it sits in this thread's share
+    column: Any
+    width: int
+    live: Any = None  # false in lanes past the row's end, which read column 0 and store nothing
+
+    def if_live(self, m: Any) -> Iterator[None]:
+        return iter([None]) if self.live is None else m.when(self.live)
+
+
+@dataclass(frozen=True)
+class RowShape:
+    """How a row of `dim` floats is cut into vectors of `width`, over `lanes` threads."""
+
+    dim: int
+    width: int
+    lanes: int
+    unrolled: int  # a share of more vectors than this is looped over, and lives on the stack
+
+    @staticmethod
+    def on(device: str, dim: int, itemsize: int = 4) -> "RowShape":
+        if device == "cpu":
+            return RowShape(dim, CPU_VECTOR_WIDTH, 1, 32 if CPU_VECTOR_WIDTH < 16 else 16)
+        width = math.gcd(dim, 16 // max(itemsize, 2))
+        return RowShape(dim, width, lanes_for(dim // width), 16 // width)
+
+    @property
+    def share(self) -> int:
+        """The floats that one thread holds."""
+        return -(-self.dim // (self.width * self.lanes)) * self.width
+
+    def pieces(self, m: Any) -> Iterator[Piece]:
+        step = self.width * self.lanes
+        first = m.lane(self.lanes) * self.width if self.lanes > 1 else 0
+        whole, rest = divmod(self.dim, step)
+        for i in range(whole) if whole <= self.unrolled else m.loop(whole):
+            yield Piece(i * self.width, first + i * step, self.width)
+        column = whole * step
+        if self.lanes == 1:
+            # Ever narrower vectors cover the tail exactly, so no instruction set needs masks.
+            for width in (8, 4, 2, 1):
+                if rest & width:
+                    yield Piece(column, column, width)
+                    column += width
+        elif rest:
+            live = first < rest
+            yield Piece(whole * self.width, m.where(live, first + column, 0), self.width, live)
+
+
+class RowSum:
+    """The sum of a row's elements, added in a fixed order."""
+
+    def __init__(self, m: Any, shape: RowShape) -> None:
+        self.m, self.shape = m, shape
+        self.vector, self.tail = m.buffer(shape.width), m.buffer(1)
+        m.write(self.vector, 0, m.constant([0] * shape.width, np.float32))
+        m.write(self.tail, 0, m.constant(0, np.float32))
+
+    def _fold(self, value: Any) -> Any:
+        while (half := value.size // 2) > 0:
+            value = self.m.take(value, range(half)) + self.m.take(value, range(half, 2 * half))
+        return value
+
+    def add(self, piece: Piece, value: Any) -> None:
+        m = self.m
+        value = m.spread(value, piece.width)
+        if piece.live is not None:
+            value = m.where(piece.live, value, 0.0)
+        if piece.width == self.shape.width:
+            m.write(self.vector, 0, m.read(self.vector, 0, piece.width) + value)
+        else:
+            m.write(self.tail, 0, m.read(self.tail, 0, 1) + self._fold(value))
+
+    def result(self) -> Any:
+        m, shape = self.m, self.shape
+        total = m.read(self.tail, 0, 1)
+        if shape.dim >= shape.width:
+            whole = self._fold(m.read(self.vector, 0, shape.width))
+            total = whole + total if shape.dim % shape.width else whole
+        for bit in range(shape.lanes.bit_length() - 1):
+            total = total + m.exchange(total, 1 << bit, shape.lanes)
+        return total
+
+
+def maximum(m: Any, a: Any, b: Any) -> Any:
+    """The larger value, or NaN if either is."""
+    return m.where((a > b) | (a != a), a, b)
+
+
+def minimum(m: Any, a: Any, b: Any) -> Any:
+    return m.where((a < b) | (a != a), a, b)
+
+
+def clamp(m: Any, value: Any, limit: Any) -> Any:
+    return minimum(m, maximum(m, value, limit * -1.0), limit)
+
+
+@primitive(ROW)
+def new_row(m: Any, shape: RowShape, /) -> Any:
+    """A row of zeros."""
+    row = m.buffer(shape.share)
+    for piece in shape.pieces(m):
+        m.write(row, piece.slot, m.constant([0] * piece.width, np.float32))
+    return row
+
+
+@primitive()
+def add_row(m: Any, shape: RowShape, source: Format, /, row: Any, address: Any, scale: Any) -> None:
+    """row += scale * (the row at `address`)"""
+    read = source.reader(m, address)
+    for piece in shape.pieces(m):
+        m.write(row, piece.slot, m.multiply_add(scale, read(piece), m.read(row, piece.slot, piece.width)))
+
+
+@primitive()
+def add_gradient(
+    m: Any, shape: RowShape, source: Dense, clamped: bool, /, row: Any, address: Any, scale: Any, limit: Any
+) -> None:
+    """As `add_row`; if `clamped`, elements are first held within +-limit."""
+    read = source.reader(m, address)
+    for piece in shape.pieces(m):
+        value = clamp(m, read(piece), limit) if clamped else read(piece)
+        m.write(row, piece.slot, m.multiply_add(scale, value, m.read(row, piece.slot, piece.width)))
+
+
+@primitive()
+def max_row(m: Any, shape: RowShape, source: Format, /, row: Any, address: Any, earlier: Any) -> None:
+    """row = maximum(row, the row at `address`), or just the latter if no rows came `earlier`."""
+    read = source.reader(m, address)
+    for piece in shape.pieces(m):
+        value = read(piece)
+        m.write(
+            row,
+            piece.slot,
+            m.where(earlier > 0, maximum(m, m.read(row, piece.slot, piece.width), value), value),
+        )
+
+
+@primitive()
+def divide_row(m: Any, shape: RowShape, /, row: Any, divisor: Any) -> None:
+    """row /= divisor"""
+    for piece in shape.pieces(m):
+        m.write(row, piece.slot, m.read(row, piece.slot, piece.width) / divisor)
+
+
+@primitive(types.float32)
+def dot_row(m: Any, shape: RowShape, source: Format, /, row: Any, address: Any) -> Any:
+    """The dot product of `row` and the row at `address`. Every lane gets it."""
+    read, total = source.reader(m, address), RowSum(m, shape)
+    for piece in shape.pieces(m):
+        total.add(piece, read(piece) * m.read(row, piece.slot, piece.width))
+    return total.result()
+
+
+@primitive()
+def store_row(m: Any, shape: RowShape, target: Dense, /, row: Any, address: Any) -> None:
+    """Write `row` to `address`, rounding once."""
+    for piece in shape.pieces(m):
+        target.store(m, address, piece, m.read(row, piece.slot, piece.width))
+
+
+def prefetch_span(m: Any, size: int, address: Any, write: bool) -> None:
+    """Ask for the cache lines of a row of `size` bytes. No address can make this fault."""
+    for offset in range(0, min(size, _PREFETCHED_LINES * CACHE_LINE), CACHE_LINE):
+        m.prefetch(address + offset, write)
+    if size % CACHE_LINE and CACHE_LINE % size:  # such rows may straddle one line more
+        m.prefetch(address + (size - 1), write)
+
+
+@primitive()
+def prefetch_row(m: Any, size: int, /, address: Any) -> None:
+    """Start loading the `size` bytes at `address`. CPU only."""
+    prefetch_span(m, size, address, write=False)
