@@ -284,10 +284,17 @@ class CudaEmitter(Emitter):
         """This thread's place among the `lanes` that share a row."""
         return self.cast(self._warp_lane() & (lanes - 1), np.int64)
 
+    def _lanes_mask(self, lanes: int) -> Vector:
+        # Other rows in the warp may be elsewhere in the kernel, so the mask names only this row's lanes.
+        return self.constant((1 << lanes) - 1, np.uint32) << (self._warp_lane() & (32 - lanes))
+
+    def synchronize(self, lanes: int) -> None:
+        """Wait for the row's other lanes."""
+        self._call("llvm.nvvm.bar.warp.sync", ir.VoidType(), self._lanes_mask(lanes).value)
+
     def exchange(self, value: Vector, distance: int, lanes: int) -> Vector:
         """The `value` of the lane whose number differs in the bit `distance`."""
-        # Other rows in the warp may be elsewhere in the kernel, so the mask names only this row's lanes.
-        mask = self.constant((1 << lanes) - 1, np.uint32) << (self._warp_lane() & (32 - lanes))
+        mask = self._lanes_mask(lanes)
         shuffled = self._call(
             "llvm.nvvm.shfl.sync.i32",
             ir.LiteralStructType([_I32, ir.IntType(1)]),

@@ -1,5 +1,6 @@
 """How a row lies in memory, and how its pieces become float32 and back."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,6 +15,10 @@ _HALF_SMALLEST_NORMAL = 2.0**-14
 class Format(Protocol):
     """What a kernel needs to read rows."""
 
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element, rounded up."""
+
     def row_bytes(self, dim: int) -> int: ...
 
     def reader(self, m: Any, address: Any) -> Callable[[Any], Any]:
@@ -26,6 +31,11 @@ class Dense:
 
     dtype: str
     alignment: int
+
+    @staticmethod
+    def on(device: str, dtype: str, *byte_offsets: int) -> "Dense":
+        """The format of rows whose addresses are sums of `byte_offsets`. Only CUDA cares."""
+        return Dense(dtype, ROW_DTYPES[dtype].itemsize if device == "cpu" else math.gcd(16, *byte_offsets))
 
     @property
     def itemsize(self) -> int:

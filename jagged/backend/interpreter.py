@@ -100,6 +100,10 @@ class Interpreter:
     def lane(self, lanes: int) -> Any:
         return threading.current_thread().thread_id % lanes  # type: ignore[attr-defined]
 
+    def synchronize(self, lanes: int) -> None:
+        for bit in range(lanes.bit_length() - 1):
+            self.exchange(None, 1 << bit, lanes)
+
     def exchange(self, value: Any, distance: int, lanes: int) -> Any:
         me = threading.current_thread().thread_id  # type: ignore[attr-defined]
         MAILBOXES.setdefault((me, me ^ distance), queue.SimpleQueue()).put(value)

@@ -1,0 +1,99 @@
+"""The contract that every optimizer meets."""
+
+import abc
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jagged.backend.dtypes import Array
+from optim import _standalone
+from optim._sparse_gradient import SparseGradient
+from optim._state import State, StateKind
+
+
+class _Sealing(abc.ABCMeta):
+    """Checks an optimizer once its constructor, usually a dataclass's, has set every field."""
+
+    def __call__(cls, *arguments: Any, **settings: Any) -> Any:
+        optimizer = super().__call__(*arguments, **settings)
+        if not callable(getattr(optimizer, "rule", None)):
+            raise TypeError(f"{cls.__name__} must define rule(self, t, w, g, *state)")
+        optimizer.check()
+        layout = optimizer.state
+        if not isinstance(layout, Mapping) or not all(
+            isinstance(name, str) and isinstance(kind, StateKind) for name, kind in layout.items()
+        ):
+            raise TypeError(f"{cls.__name__}.state must map names to PER_ROW or PER_ELEMENT, got {layout!r}")
+        object.__setattr__(optimizer, "_sealed", True)
+        return optimizer
+
+
+class Optimizer(metaclass=_Sealing):
+    """Settings, and a rule that steps one row.
+
+    Subclass it as a dataclass whose fields are the settings. `state` names what is kept for each
+    row, as float32 starting at 0; it may be a property that depends on the settings.
+    `rule(self, t, w, g, *state)` gets the step count (from 1), the row, its summed gradient and its
+    state, and returns the new row followed by the new state.
+
+    >>> from dataclasses import dataclass
+    >>> import numpy as np
+    >>> from optim.rowmath import sign
+    >>> @dataclass
+    ... class SignSGD(Optimizer):
+    ...     lr: float = 0.5
+    ...     def rule(self, t, w, g):
+    ...         return w - self.lr * sign(g)
+    >>> weight, optimizer = np.zeros((2, 2), "float32"), SignSGD()
+    >>> optimizer.apply(weight, optimizer.init(weight), SparseGradient([1], [[3.0, -0.1]]))
+    >>> weight
+    array([[ 0. ,  0. ],
+           [-0.5,  0.5]], dtype=float32)
+    """
+
+    __slots__ = ("_sealed",)  # kept out of vars(), which holds the settings alone
+
+    state: Any = {}
+    rule: Callable[..., Any]
+
+    def check(self) -> None:
+        """Raise if the settings are invalid. Runs at construction and before every assignment."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, "_sealed"):
+            self._check_assignment(name, value)
+        object.__setattr__(self, name, value)
+
+    def _check_assignment(self, name: str, value: Any) -> None:
+        settings = settings_of(self)
+        if name not in settings:
+            raise AttributeError(f"{type(self).__name__} has no setting {name!r}; it has {list(settings)}")
+        trial = copy.copy(self)
+        object.__delattr__(trial, "_sealed")
+        setattr(trial, name, value)
+        trial.check()
+        if list(trial.state.items()) != list(self.state.items()):
+            raise ValueError(
+                f"setting {name}={value!r} would change the state of {type(self).__name__} from "
+                f"{list(self.state)} to {list(trial.state)}; make a new optimizer instead"
+            )
+
+    def init(self, weight: Array) -> State:
+        """Fresh state for a 2-D NumPy or CuPy array that the caller owns."""
+        return _standalone.init(self, weight)
+
+    def apply(self, weight: Array, state: State, sparse_gradient: SparseGradient) -> None:
+        """Step the gradient's rows of `weight`, and their `state`, in place."""
+        _standalone.apply(self, weight, state, sparse_gradient)
+
+
+def settings_of(optimizer: Optimizer) -> dict[str, Any]:
+    """The settings by name: a dataclass's fields, and any other plain attributes."""
+    names = list(getattr(optimizer, "__dataclass_fields__", ()))
+    for owner in (optimizer, *type(optimizer).__mro__):
+        for name, value in getattr(owner, "__dict__", {}).items():
+            if not name.startswith("_") and (
+                owner is optimizer or isinstance(value, int | float | str | tuple)
+            ):
+                names.append(name)
+    return {name: getattr(optimizer, name) for name in names if name != "state"}

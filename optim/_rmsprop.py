@@ -1,0 +1,37 @@
+"""RMSProp (Tieleman and Hinton 2012)."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from optim import _settings
+from optim._optimizer import Optimizer
+from optim._state import PER_ELEMENT
+from optim.rowmath import Row, sqrt
+
+
+@dataclass
+class RMSProp(Optimizer):
+    """Divides the gradient by its running size, uncentred, as in PyTorch.
+
+        g = g + weight_decay * w
+        v = alpha * v + (1 - alpha) * g**2
+        w = w - lr * g / (sqrt(v) + eps)
+
+    State: "v", per element.
+    """
+
+    lr: float = 0.01
+    _: KW_ONLY
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0
+    state = {"v": PER_ELEMENT}
+
+    def check(self) -> None:
+        _settings.non_negative(self, "lr", "weight_decay")
+        _settings.positive(self, "eps")
+        _settings.decay_rate(self, "alpha", self.alpha)
+
+    def rule(self, t: int, w: Row, g: Row, v: Row) -> Row:
+        g = g + self.weight_decay * w
+        v = self.alpha * v + (1 - self.alpha) * (g * g)
+        return w - self.lr * g / (sqrt(v) + self.eps), v

@@ -1,0 +1,165 @@
+"""Stand-ins for rows that record the arithmetic done to them."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+# An operation's name, then the numbers of the nodes it reads. "input" and "number" hold a position.
+Node = tuple[Any, ...]
+
+_UFUNCS = frozenset(
+    {"add", "subtract", "multiply", "divide", "sqrt", "exp", "log", "absolute", "sign", "minimum", "maximum"}
+    | {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "negative"}
+)
+
+
+class Graph:
+    """One run of a rule. Plain numbers become run-time values, so changing them compiles nothing."""
+
+    def __init__(self, dim: int) -> None:
+        self.dim = dim
+        self.nodes: list[Node] = []
+        self.numbers: list[float] = []
+        self.answers: list[bool] = []  # what each `if` on a per-row value is told
+        self.conditions: list[Symbol] = []  # the values that were asked about
+
+    def add(self, node: Node, is_row: bool) -> "Symbol":
+        self.nodes.append(node)
+        return Symbol(self, len(self.nodes) - 1, is_row)
+
+    def symbol(self, value: Any) -> "Symbol":
+        if type(value) is Symbol and value.graph is self:
+            return value
+        if type(value) is not float and not isinstance(value, numbers.Real | np.bool_):
+            if not (isinstance(value, np.ndarray) and value.ndim == 0):
+                raise TypeError(f"a rule computes with rows and numbers, not {type(value).__name__}")
+            value = value.item()
+        self.numbers.append(float(value))
+        return self.add(("number", len(self.numbers) - 1), False)
+
+    def apply(self, operation: str, *operands: Any) -> "Symbol":
+        node: list[Any] = [operation]
+        is_row = False
+        for operand in operands:
+            symbol = self.symbol(operand)
+            node.append(symbol.node)
+            is_row |= symbol.is_row
+        return self.add(tuple(node), is_row)
+
+
+def _operator(operation: str, swap: bool = False) -> Callable[..., Any]:
+    if swap:
+        return lambda self, other: self.graph.apply(operation, other, self)
+    return lambda self, *others: self.graph.apply(operation, self, *others)
+
+
+class Symbol:
+    """A row, or one value per row. Comparisons give 1.0 or 0.0."""
+
+    __slots__ = ("graph", "is_row", "node")
+    __hash__ = None  # type: ignore[assignment]
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, graph: Graph, node: int, is_row: bool) -> None:
+        self.graph, self.node, self.is_row = graph, node, is_row
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __rpow__ = _operator("power", swap=True)
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = map(_operator, ("equal", "not_equal"))
+    __neg__, __abs__ = _operator("negative"), _operator("absolute")
+    __and__ = __rand__ = _operator("minimum")
+    __or__ = __ror__ = _operator("maximum")
+
+    def __invert__(self) -> "Symbol":
+        return self == 0
+
+    def __pos__(self) -> "Symbol":
+        return self
+
+    copy = __pos__
+
+    def __pow__(self, exponent: Any) -> "Symbol":
+        # The common powers are many times faster as products and roots.
+        if not isinstance(exponent, Symbol):
+            if exponent in (-0.5, -1, -2):
+                return 1 / self**-exponent
+            if exponent in (0.5, 1):
+                return self if exponent == 1 else self.graph.apply("sqrt", self)
+            if exponent in (2, 3, 4):
+                return self * self ** (exponent - 1)
+        return self.graph.apply("power", self, exponent)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.graph.dim,) if self.is_row else ()
+
+    @property
+    def size(self) -> int:
+        return self.graph.dim if self.is_row else 1
+
+    def __len__(self) -> int:
+        return self.size
+
+    def sum(self) -> "Symbol":
+        return self.graph.add(("sum", self.node), False) if self.is_row else self
+
+    def mean(self) -> "Symbol":
+        return self.sum() / self.size
+
+    def __bool__(self) -> bool:
+        if self.is_row:
+            raise TypeError("a whole row is neither true nor false; use optim.rowmath.where")
+        graph = self.graph
+        graph.conditions.append(self)
+        if len(graph.conditions) > 16:
+            raise TypeError("too many branches on per-row values; a loop's length cannot depend on them")
+        if len(graph.answers) < len(graph.conditions):
+            graph.answers.append(True)
+        return graph.answers[len(graph.conditions) - 1]
+
+    def _refuse(self, *arguments: Any, **options: Any) -> Any:
+        raise TypeError("a row is not an array or a number here; use operators and optim.rowmath")
+
+    __float__ = __int__ = __array__ = __iter__ = __getitem__ = __setitem__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a row has no attribute {name!r}; use operators and optim.rowmath")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if method == "__call__" and not options:
+            if ufunc.__name__ in _UFUNCS:
+                return self.graph.apply(ufunc.__name__, *operands)
+            if ufunc in _NUMPY:
+                return _NUMPY[ufunc](self.graph.symbol(operands[0]), *operands[1:])
+        raise TypeError(f"numpy.{ufunc.__name__} cannot be fused like this; see optim.rowmath for what can")
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
+        if function not in _NUMPY or options:
+            raise TypeError(
+                f"numpy.{function.__name__} cannot be fused like this; see optim.rowmath for what can"
+            )
+        return _NUMPY[function](self.graph.symbol(operands[0]), *operands[1:])
+
+    def __repr__(self) -> str:
+        return "<row>" if self.is_row else "<per-row value>"
+
+
+# Other NumPy functions that work on symbols, in terms of the operations above.
+_NUMPY: dict[Any, Callable[..., Any]] = {
+    np.where: lambda condition, chosen, other: condition.graph.apply("where", condition, chosen, other),
+    np.sum: Symbol.sum,
+    np.mean: Symbol.mean,
+    np.power: Symbol.__pow__,
+    np.bitwise_and: Symbol.__and__,
+    np.bitwise_or: Symbol.__or__,
+    np.square: lambda x: x * x,
+    np.dot: lambda a, b: (a * b).sum(),
+    np.linalg.norm: lambda x: (x * x).sum() ** 0.5,
+    np.clip: lambda x, low, high: np.minimum(np.maximum(x, low), high),
+}

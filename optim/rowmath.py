@@ -1,0 +1,88 @@
+"""The maths that a rule may use, beside `+ - * / **`, comparisons and `& | ~`.
+
+Each function takes rows, per-row values and plain numbers, in a kernel and in NumPy alike.
+
+>>> import numpy as np
+>>> g = np.array([3.0, -4.0], "float32")
+>>> clip(g / norm(g), -0.7, 0.7)
+array([ 0.6, -0.7], dtype=float32)
+"""
+
+from typing import Any
+
+import numpy as np
+
+__all__ = ["abs", "clip", "exp", "log", "maximum", "mean", "minimum", "norm", "sign", "sqrt", "sum", "where"]
+
+Row = Any  # a row, a per-row value or a number
+
+
+def _elementwise(function: Any, *operands: Row) -> Row:
+    result = function(*operands)
+    # A NumPy float64 would turn the float32 rows that it meets into float64; a Python float does not.
+    return float(result) if isinstance(result, np.float64) else result
+
+
+def sqrt(x: Row) -> Row:
+    """The square root of each element."""
+    return _elementwise(np.sqrt, x)
+
+
+def abs(x: Row) -> Row:
+    """The magnitude of each element."""
+    return _elementwise(np.absolute, x)
+
+
+def sign(x: Row) -> Row:
+    """-1, 0 or 1 for each element; NaN stays NaN."""
+    return _elementwise(np.sign, x)
+
+
+def exp(x: Row) -> Row:
+    """e to the power of each element."""
+    return _elementwise(np.exp, x)
+
+
+def log(x: Row) -> Row:
+    """The natural logarithm of each element."""
+    return _elementwise(np.log, x)
+
+
+def minimum(a: Row, b: Row) -> Row:
+    """The smaller of each pair of elements, or NaN if either is."""
+    return _elementwise(np.minimum, a, b)
+
+
+def maximum(a: Row, b: Row) -> Row:
+    """The larger of each pair of elements, or NaN if either is."""
+    return _elementwise(np.maximum, a, b)
+
+
+def clip(x: Row, low: Row, high: Row) -> Row:
+    """Each element held within [low, high]."""
+    return minimum(maximum(x, low), high)
+
+
+def where(condition: Row, chosen: Row, other: Row) -> Row:
+    """`chosen` where the condition holds, else `other`. NaN on the side not taken is dropped."""
+    result = np.where(condition, chosen, other)
+    if not isinstance(result, np.ndarray):
+        return result
+    if not any(isinstance(side, np.ndarray | np.generic) for side in (chosen, other)):
+        return result.astype(np.float32) if result.ndim else float(result)
+    return result[()]
+
+
+def sum(x: Row) -> Row:
+    """The sum of a row's elements."""
+    return _elementwise(np.sum, x)
+
+
+def mean(x: Row) -> Row:
+    """The mean of a row's elements."""
+    return _elementwise(np.mean, x)
+
+
+def norm(x: Row) -> Row:
+    """A row's Euclidean length."""
+    return sqrt(sum(x * x))
