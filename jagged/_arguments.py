@@ -1,0 +1,136 @@
+"""Turning what callers pass into arrays, sizes and keys, with errors that name the argument."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jagged.backend.devices import CPU, Device, common_device, device_of
+from jagged.backend.dtypes import BFLOAT16, INDEX_DTYPES, INT32, INT64, Array
+
+INT32_MAX = 2**31 - 1
+INT64_MAX = 2**63 - 1
+
+
+def _from_sequence(items: Any, name: str) -> np.ndarray:
+    """Like `np.array`, but integers never pass through float, and nothing at all is int64."""
+    try:
+        array = np.array(items)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a flat or rectangular list of numbers: {error}") from None
+    if array.dtype != np.float64 and array.dtype != object:
+        return array
+    if not array.size:
+        return array.astype(INT64)
+    flat = items if array.ndim == 1 else np.array(items, object).ravel()
+    if not all(isinstance(item, int | np.integer) for item in flat):
+        return array
+    integers = [int(item) for item in flat]
+    low, high = min(integers), max(integers)
+    if low >= -INT64_MAX - 1 and high <= INT64_MAX:
+        return np.array(integers, INT64).reshape(array.shape)
+    if low >= 0 and high < 2**64:
+        return np.array(integers, np.uint64).reshape(array.shape)
+    raise OverflowError(f"{name} run from {low} to {high}, which neither int64 nor uint64 can hold")
+
+
+def as_array(data: Any, name: str) -> Array:
+    """`data` as an array of the device that holds it, with no copy if it is one already."""
+    if type(data) is np.ndarray:
+        return data
+    if isinstance(data, list | tuple | range):
+        return _from_sequence(data, name)
+    if device_of(data) is not CPU:
+        return data
+    if getattr(data, "_mask", None) is not None and np.ma.is_masked(data):
+        raise ValueError(f"{name} has masked entries; fill or drop them first")
+    return np.asarray(data)
+
+
+def as_numbers(data: Any, name: str, ndims: tuple[int, ...] = (1,)) -> Array:
+    """A new view of numeric `data`, so that reshaping the original changes nothing here."""
+    array = as_array(data, name)
+    if array.dtype.kind not in "iufbc" and array.dtype != BFLOAT16:
+        advice = "; hash_ids and Vocabulary turn strings into ids" if array.dtype.kind in "OUST" else ""
+        raise TypeError(f"{name} must be numbers, got dtype {array.dtype}{advice}")
+    if array.ndim not in ndims:
+        raise ValueError(f"{name} must be {' or '.join(f'{n}-D' for n in ndims)}, got shape {array.shape}")
+    return array.view()
+
+
+def as_integers(data: Any, name: str, ndim: int = 1, *, copy: bool = False) -> Array:
+    """`data` as contiguous int32 or int64, on the device that holds it."""
+    array = as_array(data, name)
+    if array.ndim != ndim:
+        raise ValueError(f"{name} must be {ndim}-D, got shape {array.shape}")
+    device, dtype = device_of(array), array.dtype
+    if dtype not in INDEX_DTYPES:
+        if dtype.kind not in "iu" and array.size:
+            raise TypeError(f"{name} must be integers, got dtype {dtype}")
+        if device is CPU and dtype.kind == "u" and array.size and int(array.max()) > INT64_MAX:
+            raise ValueError(f"{name} holds {array.max()}, which is over the limit of {INT64_MAX}")
+        dtype = INT32 if dtype.itemsize < 4 or (dtype.kind, dtype.itemsize) == ("i", 4) else INT64
+    array = device.contiguous(array, dtype)
+    return array.copy() if copy else array
+
+
+def as_size(value: Any, name: str, least: int = 0) -> int:
+    """A count given by the caller."""
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer on the host, got {type(value).__name__}") from None
+    if not least <= size <= INT64_MAX:
+        raise ValueError(f"{name} must be at least {least} and fit in 64 bits, got {size}")
+    return size
+
+
+def as_size_or_none(value: Any, name: str) -> int | None:
+    return None if value is None else as_size(value, name)
+
+
+def as_keys(keys: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(keys, str):
+        raise TypeError(f"keys must be a list of strings, got the single string {keys!r}")
+    keys = tuple(keys)
+    for key in keys:
+        if not isinstance(key, str):
+            raise TypeError(f"keys must be strings, got {key!r}")
+    return keys
+
+
+def position_of(key: str, keys: tuple[str, ...]) -> int:
+    """Where `key` is. The last of repeated keys wins."""
+    if key not in keys:
+        raise KeyError(f"no key {key!r}; the keys are {list(keys)}")
+    return len(keys) - 1 - keys[::-1].index(key)
+
+
+def shared_device(**arguments: Any) -> Device:
+    """The device of the arguments that are arrays. Lists follow them: see `place`."""
+    for value in arguments.values():
+        if value is not None and type(value) is not np.ndarray and device_of(value) is not CPU:
+            arrays = {name: x for name, x in arguments.items() if not isinstance(x, list | tuple | range)}
+            return common_device(**arrays)
+    return CPU
+
+
+def place(array: Array, device: Device, name: str) -> Array:
+    """Send host data after the arrays that it describes. Device data never moves by itself."""
+    source = device_of(array)
+    if source is device:
+        return array
+    if source is not CPU:
+        raise ValueError(
+            f"{name} is on {source.name} but the data is on {device.name}; "
+            f"move the data with .to({source.name!r}), or {name} with .get()"
+        )
+    return device.put(array)
+
+
+def read_only(array: Array) -> Array:
+    """Protect an array that a container owns. Device arrays have no such flag."""
+    if type(array) is np.ndarray:
+        array.setflags(write=False)
+    return array

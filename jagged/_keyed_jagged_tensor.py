@@ -1,0 +1,261 @@
+"""A batch of bags for several features."""
+
+from bisect import bisect
+from collections.abc import Iterable, Mapping
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from jagged import _lists
+from jagged._arguments import as_keys, as_size, position_of, read_only
+from jagged._container import Container
+from jagged._jagged_tensor import JaggedTensor
+from jagged._ops import faults, inverse, select
+from jagged._ops.layout import Bags
+from jagged._printing import abridged, bags_text, fault_text
+from jagged.backend.devices import CPU, Device, get_device, move
+from jagged.backend.dtypes import INT64, Array
+
+
+class KeyedJaggedTensor(Container):
+    """A bag of values for each key and sample. All bags of the first key come first.
+
+    >>> batch = KeyedJaggedTensor(["user", "clicked"], [0, 5, 3, 7], lengths=[1, 1, 2, 0])
+    >>> batch
+    KeyedJaggedTensor({
+        'user': [[0], [5]],
+        'clicked': [[3, 7], []],
+    }, stride=2, dtype=int64, device='cpu')
+
+    With `stride_per_key`, each key has its own number of bags, and `inverse_indices[k, b]` says
+    which bag of key k belongs to sample b. Values and weights are shared with the caller;
+    everything else is copied.
+    """
+
+    _keys: tuple[str, ...]
+    _strides: tuple[int, ...]  # bags per key
+    _inverse_indices: Array | None = None  # (keys, samples), in the order of _keys
+    _offset_per_key: list[int] | None = None
+    _expanded_per_key: list[int] | None = None  # values per key, once inverse indices are applied
+
+    def __init__(
+        self,
+        keys: Iterable[str],
+        values: Any,
+        weights: Any = None,
+        lengths: Any = None,
+        offsets: Any = None,
+        *,
+        stride_per_key: Iterable[int] | None = None,
+        inverse_indices: Any = None,
+    ) -> None:
+        self._keys = keys = as_keys(keys)
+        self._strides = _strides(
+            len(keys), self._take(values, weights, lengths, offsets, (1,)), stride_per_key
+        )
+        self._validate()
+        if inverse_indices is not None:
+            self._inverse_indices = inverse.as_inverse(
+                inverse_indices, keys, self._strides, self._device, self._fault
+            )
+
+    @classmethod
+    def _from_bags(cls, keys: tuple[str, ...], strides: tuple[int, ...], bags: Bags) -> "KeyedJaggedTensor":
+        self = cls.__new__(cls)
+        self._keys, self._strides = keys, strides
+        self._adopt(bags)
+        return self
+
+    @classmethod
+    def _trusted(
+        cls,
+        keys: Iterable[str],
+        values: Array,
+        weights: Array | None,
+        offsets: Array,
+        strides: Iterable[int],
+        device: Device,
+    ) -> "KeyedJaggedTensor":
+        """No checks and no copies. `offsets` is contiguous, native int32 or int64."""
+        return cls._from_bags(
+            tuple(keys), tuple(strides), Bags(device, values, weights, None, offsets.view())
+        )
+
+    @classmethod
+    def from_lists(
+        cls, data: Mapping[str, Any], weights: Mapping[str, Any] | None = None
+    ) -> "KeyedJaggedTensor":
+        """From `{key: [bag, ...]}`, and weights nested likewise. Keys left out of `weights` get ones."""
+        if type(data) is not dict and not isinstance(data, Mapping):
+            raise TypeError(f"from_lists takes a dict from key to a list of bags, got {type(data).__name__}")
+        keys = as_keys(data)
+        values, flat_weights, lengths = _lists.flatten(data, weights, keys)
+        strides = _strides(len(keys), len(lengths), None)
+        return cls._from_bags(keys, strides, Bags(CPU, values, flat_weights, lengths, None))
+
+    # Shape
+
+    def keys(self) -> list[str]:
+        return list(self._keys)
+
+    def stride(self) -> int:
+        """The number of samples: that of `inverse_indices` if any, else the most bags of any key."""
+        if self._inverse_indices is not None:
+            return self._inverse_indices.shape[1]
+        return max(self._strides, default=0)
+
+    def stride_per_key(self) -> list[int]:
+        """The number of bags that each key stores."""
+        return list(self._strides)
+
+    def variable_stride_per_key(self) -> bool:
+        """Whether some key stores other than one bag per sample."""
+        return self._inverse_indices is not None or len(set(self._strides)) > 1
+
+    def inverse_indices(self) -> tuple[list[str], Array]:
+        """The keys, and a `(keys, samples)` array. Raises ValueError if there is none."""
+        if self._inverse_indices is None:
+            raise ValueError("this KeyedJaggedTensor has no inverse_indices")
+        return self.keys(), self._inverse_indices
+
+    def inverse_indices_or_none(self) -> tuple[list[str], Array] | None:
+        return None if self._inverse_indices is None else self.inverse_indices()
+
+    def _key_bags(self) -> list[int]:
+        """The first bag of each key, and the total."""
+        return [0, *accumulate(self._strides)]
+
+    def _key_offsets(self) -> list[int]:
+        """`offset_per_key`, cached only if that saves reading a device again."""
+        if self._offset_per_key is not None:
+            return self._offset_per_key
+        device = self._device
+        offsets = faults.read(self.offsets()[device.put(np.array(self._key_bags(), INT64))], self._fault)
+        if device is not CPU:
+            self._offset_per_key = offsets
+        return offsets
+
+    def sync(self) -> "KeyedJaggedTensor":
+        """Compute and cache `length_per_key` and `offset_per_key`. On a device, that is one read."""
+        self._offset_per_key = self._key_offsets()
+        return self
+
+    def offset_per_key(self) -> list[int]:
+        """Where each key's values start, and the total."""
+        return list(self.sync()._key_offsets())
+
+    def length_per_key(self) -> list[int]:
+        """The number of values of each key."""
+        return [end - start for start, end in pairwise(self.offset_per_key())]
+
+    def offset_per_key_or_none(self) -> list[int] | None:
+        return None if self._offset_per_key is None else self.offset_per_key()
+
+    def length_per_key_or_none(self) -> list[int] | None:
+        return None if self._offset_per_key is None else self.length_per_key()
+
+    # By key
+
+    def _run(self, first: int, end: int, start: int, stop: int) -> Bags:
+        """Bags `first` to `end`, which hold values `start` to `stop`, as views."""
+        weights = None if self._weights is None else self._weights[start:stop]
+        return Bags(
+            self._device, self._values[start:stop], weights, self.lengths()[first:end], None, self._fault
+        )
+
+    def __getitem__(self, key: str) -> JaggedTensor:
+        """The bags that `key` stores, as views."""
+        k = position_of(key, self._keys)
+        return JaggedTensor._from_bags(
+            self._run(*self._key_bags()[k : k + 2], *self.offset_per_key()[k : k + 2])
+        )
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def to_dict(self) -> dict[str, JaggedTensor]:
+        """`{key: self[key]}`."""
+        runs = zip(self._keys, pairwise(self._key_bags()), pairwise(self.offset_per_key()))
+        return {key: JaggedTensor._from_bags(self._run(*bags, *values)) for key, bags, values in runs}
+
+    def to_lists(self) -> dict[str, list[list[Any]]]:
+        """The stored values as `{key: [bag, ...]}`: the inverse of `from_lists`."""
+        bags = self._lists(self._values)
+        return {key: bags[first:end] for key, (first, end) in zip(self._keys, pairwise(self._key_bags()))}
+
+    # By sample
+
+    def _expanded(self) -> "KeyedJaggedTensor":
+        """The same batch with a bag stored for every sample."""
+        if self._inverse_indices is None:
+            return self
+        bags = inverse.bag_numbers(self._inverse_indices, self._strides).ravel()
+        chosen = select.select(self._bags(), 1, sum(self._strides), bags, sum(self._expanded_sizes()))
+        return self._from_bags(self._keys, (self.stride(),) * len(self._keys), chosen)
+
+    def _expanded_sizes(self) -> list[int]:
+        if self._expanded_per_key is None:
+            bags = inverse.bag_numbers(self._inverse_indices, self._strides)
+            _, lengths, fault = select.locate(
+                self._bags(), len(self._values), 1, sum(self._strides), bags.ravel()
+            )
+            sizes = self._device.xp.sum(lengths.reshape(bags.shape), axis=1, dtype=INT64)
+            self._expanded_per_key = faults.read(sizes, fault)
+        return self._expanded_per_key
+
+    # Whole batch
+
+    def to(self, device: Any) -> "KeyedJaggedTensor":
+        """This batch on "cpu" or "cuda"."""
+        device = get_device(device)
+        if device is self._device:
+            return self
+        moved = self._from_bags(self._keys, self._strides, self._moved(device))
+        moved._offset_per_key = self._offset_per_key
+        if self._inverse_indices is not None:
+            moved._inverse_indices = read_only(move(self._inverse_indices, device))
+            moved._expanded_per_key = (
+                self._expanded_sizes() if self._device is CPU else self._expanded_per_key
+            )
+        return moved
+
+    def _describe_bag(self, bag: int) -> str:
+        firsts = self._key_bags()
+        k = bisect(firsts, bag) - 1
+        return f"key {self._keys[k]!r}, sample {bag - firsts[k]}"
+
+    def __repr__(self) -> str:
+        if text := fault_text("KeyedJaggedTensor", self._fault, self._raise_fault):
+            return text
+        firsts = self._key_bags()
+
+        def line(k: int) -> str:
+            offsets = self.offsets()[firsts[k] : firsts[k + 1] + 1]
+            weights = "" if self._weights is None else f" weights={bags_text(self._weights, offsets)},"
+            return f"    {self._keys[k]!r}: {bags_text(self._values, offsets)},{weights}"
+
+        summary = f"stride={self.stride()}, dtype={self._values.dtype}, device={self.device()!r}"
+        if self.variable_stride_per_key():
+            summary += (
+                f", stride_per_key=[{', '.join(abridged(len(self._keys), lambda k: str(self._strides[k])))}]"
+            )
+        return "\n".join(["KeyedJaggedTensor({", *abridged(len(self._keys), line, 6), f"}}, {summary})"])
+
+
+def _strides(keys: int, bags: int, given: Iterable[int] | None) -> tuple[int, ...]:
+    if given is None:
+        if bags % keys if keys else bags:
+            raise ValueError(
+                f"lengths or offsets describe {bags} bags, which {keys} keys cannot share equally; "
+                "give stride_per_key if the keys have different batch sizes"
+            )
+        return (bags // max(keys, 1),) * keys
+    strides = tuple(as_size(stride, "each of stride_per_key") for stride in given)
+    if len(strides) != keys:
+        raise ValueError(f"stride_per_key has {len(strides)} entries for {keys} keys")
+    if sum(strides) != bags:
+        raise ValueError(
+            f"stride_per_key sums to {sum(strides)}, but lengths or offsets describe {bags} bags"
+        )
+    return strides

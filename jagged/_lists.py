@@ -1,0 +1,116 @@
+"""Flattening nested Python lists."""
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from jagged._arguments import as_array
+
+
+def _bags_of(data: Mapping[str, Any], keys: tuple[str, ...], name: str) -> tuple[list[Any], list[int]]:
+    """The bags of all keys, and their lengths."""
+    bags: list[Any] = []
+    stride = None
+    for key in keys:
+        before = len(bags)
+        try:
+            bags.extend(data[key])
+        except TypeError:
+            raise TypeError(f"{name} of key {key!r} must be a list of bags, got {data[key]!r}") from None
+        if stride is None:
+            stride = len(bags)
+        elif len(bags) - before != stride:
+            raise ValueError(
+                f"every key needs the same number of samples, but in {name} "
+                f"{keys[0]!r} has {stride} and {key!r} has {len(bags) - before}"
+            )
+    if not set(map(type, bags)) <= {list, tuple}:
+        for i, bag in enumerate(bags):
+            if (
+                isinstance(bag, str | bytes | Mapping)
+                or not hasattr(bag, "__len__")
+                or not getattr(bag, "ndim", 1)
+            ):
+                row, sample = divmod(i, stride or 1)
+                raise TypeError(f"{name} of key {keys[row]!r}, sample {sample} must be a list, got {bag!r}")
+    return bags, list(map(len, bags))
+
+
+def _join(bags: list[Any], name: str) -> np.ndarray:
+    if bags and type(bags[0]) is np.ndarray:
+        filled = [bag for bag in bags if len(bag)]
+        if all(type(bag) is np.ndarray for bag in filled) and len({bag.dtype for bag in filled}) == 1:
+            return np.concatenate(filled)
+    return as_array(list(chain.from_iterable(bags)), name)
+
+
+def _refuse_other_than_numbers(bags: list[Any], keys: tuple[str, ...], name: str) -> None:
+    for i, bag in enumerate(bags):
+        for item in bag:
+            if not isinstance(item, int | float | complex | np.generic) or isinstance(item, str | bytes):
+                row, sample = divmod(i, len(bags) // len(keys))
+                advice = "; hash_ids and Vocabulary turn strings into ids" if isinstance(item, str) else ""
+                raise TypeError(
+                    f"{name} of key {keys[row]!r}, sample {sample} must be numbers, got {item!r}{advice}"
+                )
+
+
+def _numbers(bags: list[Any], keys: tuple[str, ...], name: str) -> np.ndarray:
+    try:
+        array = _join(bags, name)
+    except ValueError:
+        _refuse_other_than_numbers(bags, keys, name)
+        raise
+    if array.ndim != 1 or array.dtype.kind not in "iufbc":
+        _refuse_other_than_numbers(bags, keys, name)
+        if array.dtype == object:
+            raise OverflowError(f"{name} holds an integer that does not fit in 64 bits")
+    return array
+
+
+def flatten(
+    data: Mapping[str, Any], weights: Mapping[str, Any] | None, keys: tuple[str, ...]
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    """The values, float32 weights and lengths of `{key: [bag, ...]}`. Keys without weights get ones."""
+    bags, lengths = _bags_of(data, keys, "values")
+    values = _numbers(bags, keys, "values")
+    if values.dtype.kind == "f":
+        _refuse_rounded_integers(bags, keys)
+    if weights is None:
+        return values, None, np.array(lengths, np.int64)
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must be a dict of lists like the values, got {type(weights).__name__}")
+    if unknown := [key for key in weights if key not in data]:
+        raise ValueError(f"weights has the key {unknown[0]!r}, but the values have only {list(keys)}")
+    stride = len(bags) // max(1, len(keys))
+    weight_bags: list[Any] = []
+    for row, key in enumerate(keys):
+        expected = lengths[row * stride : (row + 1) * stride]
+        if key not in weights:
+            weight_bags += ([1.0] * length for length in expected)
+            continue
+        own, found = _bags_of(weights, (key,), "weights")
+        if len(found) != stride:
+            raise ValueError(f"key {key!r} has {stride} bags of values but {len(found)} of weights")
+        if found != expected:
+            sample = next(i for i in range(stride) if found[i] != expected[i])
+            raise ValueError(
+                f"key {key!r}, sample {sample} has {expected[sample]} values but {found[sample]} weights"
+            )
+        weight_bags += own
+    return values, _numbers(weight_bags, keys, "weights").astype(np.float32), np.array(lengths, np.int64)
+
+
+def _refuse_rounded_integers(bags: list[Any], keys: tuple[str, ...]) -> None:
+    """One float makes all values floats, which must not change a large id."""
+    for i, bag in enumerate(bags):
+        if type(bag) is not np.ndarray or bag.dtype.kind != "f":
+            for item in bag:
+                if isinstance(item, int | np.integer) and int(float(item)) != int(item):
+                    row, sample = divmod(i, len(bags) // len(keys))
+                    raise ValueError(
+                        f"key {keys[row]!r}, sample {sample} holds {item}, which would be rounded "
+                        "because other values are floats"
+                    )

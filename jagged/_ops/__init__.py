@@ -1,0 +1,1 @@
+"""Operations over bare arrays, each written once for both devices."""

@@ -1,0 +1,64 @@
+"""Inverse indices: for each key and sample, which of the key's stored bags the sample uses."""
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from jagged._arguments import as_integers, as_keys, place, position_of, read_only
+from jagged._ops.faults import BAD_INVERSE
+from jagged.backend.devices import CPU, Device, device_of
+from jagged.backend.dtypes import INT64, Array
+from jagged.backend.kernels import item_kernel
+
+
+@item_kernel
+def _flag_outside(
+    i: int, lane: int, lanes: int, inverse: Array, samples: int, strides: Array, fault: Array
+) -> None:
+    if not 0 <= inverse[i] < strides[i // samples]:
+        fault[0] = BAD_INVERSE
+
+
+def as_inverse(
+    given: Any, keys: tuple[str, ...], strides: tuple[int, ...], device: Device, fault: Array | None
+) -> Array:
+    """A checked (keys, samples) copy, in the order of `keys`, from such an array or from (names, array)."""
+    names = keys
+    if isinstance(given, tuple | list) and len(given) == 2 and _are_names(given[0]):
+        names, given = as_keys(given[0]), given[1]
+    inverse = as_integers(given, "inverse_indices", 2, copy=True)
+    if len(inverse) != len(names):
+        raise ValueError(f"inverse_indices needs a row for each of {len(names)} keys, got {len(inverse)}")
+    if names != keys:
+        if missing := [key for key in keys if key not in names]:
+            raise ValueError(f"inverse_indices has no row for key {missing[0]!r}")
+        inverse = take_rows(inverse, [position_of(key, names) for key in keys])
+    limits = np.array(strides, INT64)
+    if device_of(inverse) is CPU:
+        outside = (inverse < 0) | (inverse >= limits[:, None])
+        if np.count_nonzero(outside):
+            row, sample = np.argwhere(outside)[0]
+            raise ValueError(
+                f"inverse_indices of key {keys[row]!r}, sample {sample} is {inverse[row, sample]}, "
+                f"but the key has {strides[row]} bags"
+            )
+    elif device is not CPU:
+        device.launch(
+            _flag_outside, inverse.size, inverse.ravel(), inverse.shape[1], device.put(limits), fault
+        )
+    return read_only(place(inverse, device, "inverse_indices"))
+
+
+def _are_names(candidate: Any) -> bool:
+    return isinstance(candidate, tuple | list) and all(isinstance(name, str) for name in candidate)
+
+
+def take_rows(inverse: Array, rows: list[int]) -> Array:
+    return inverse[device_of(inverse).put(np.array(rows, INT64))]
+
+
+def bag_numbers(inverse: Array, strides: tuple[int, ...]) -> Array:
+    """The same array, counting bags from the start of the batch instead of the start of the key."""
+    firsts = np.array([0, *accumulate(strides)][:-1], INT64)
+    return inverse + device_of(inverse).put(firsts[:, None])

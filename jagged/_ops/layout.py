@@ -1,0 +1,142 @@
+"""Lengths and offsets: converting between them, and checking them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jagged._arguments import INT32_MAX, as_integers
+from jagged._ops.faults import MALFORMED, new_fault
+from jagged.backend.devices import CPU, Device, device_of
+from jagged.backend.dtypes import INT64, Array
+from jagged.backend.kernels import inline, item_kernel
+
+# Up to this many bags, Python's own min and sum beat the fixed cost of a NumPy call.
+_FEW = 64
+
+
+class Bags(NamedTuple):
+    """The arrays of a container, as operations take and return them."""
+
+    device: Device
+    values: Array
+    weights: Array | None
+    lengths: Array | None  # at least one of lengths and offsets is present
+    offsets: Array | None
+    fault: Array | None = None
+
+
+def offsets_dtype(dtype: np.dtype, total: int) -> np.dtype:
+    """`dtype` if it can count to `total`, else int64."""
+    return dtype if total <= INT32_MAX else INT64
+
+
+def running_sum(device: Device, lengths: Array, dtype: np.dtype) -> Array:
+    offsets = device.xp.zeros(len(lengths) + 1, dtype)
+    if device is CPU:
+        np.add.accumulate(lengths, 0, dtype, offsets[1:])  # cumsum, less its slow wrapper
+    elif len(lengths):
+        device.xp.cumsum(lengths, dtype=dtype, out=offsets[1:])
+    return offsets
+
+
+def offsets_from_lengths(lengths: Any) -> Array:
+    """Where each bag starts, and where the last ends. Always int64, so int32 sums cannot wrap.
+
+    >>> offsets_from_lengths([2, 0, 3])
+    array([0, 2, 2, 5])
+    """
+    lengths = as_integers(lengths, "lengths")
+    device = device_of(lengths)
+    offsets = running_sum(device, lengths, INT64)
+    if device is CPU and len(lengths):
+        if lengths.min() < 0:
+            check_lengths(lengths, 0)
+        if offsets.min() < 0:
+            raise OverflowError(f"lengths sum to {sum(lengths.tolist())}, which does not fit in int64")
+    return offsets
+
+
+def _bag_number(bag: int) -> str:
+    return f"bag {bag}"
+
+
+def check_lengths(lengths: np.ndarray, total: int, describe: Callable[[int], str] = _bag_number) -> None:
+    """Refuse host lengths that do not cut `total` values into bags."""
+    if len(lengths) > _FEW and total * len(lengths) < 2**63:
+        # Seen as unsigned, a negative length is huge; and lengths up to `total` cannot wrap the sum.
+        if lengths.view(f"u{lengths.itemsize}").max() <= min(total, INT32_MAX) and lengths.sum() == total:
+            return
+    items = lengths.tolist()
+    if items and min(items) < 0:
+        bag = items.index(min(items))
+        raise ValueError(f"lengths must not be negative, got {items[bag]} for {describe(bag)}")
+    if sum(items) != total:
+        raise ValueError(f"lengths sum to {sum(items)}, but there are {total} values")
+
+
+def check_ends(offsets: np.ndarray, total: int) -> None:
+    if offsets[0] != 0:
+        raise ValueError(f"offsets must start at 0, got {offsets[0]}")
+    if offsets[-1] != total:
+        raise ValueError(
+            f"the last offset is {offsets[-1]}, but there are {total} values; "
+            "offsets has one entry more than there are bags"
+        )
+
+
+def check_offsets(offsets: np.ndarray, total: int, describe: Callable[[int], str] = _bag_number) -> None:
+    """Refuse host offsets that do not cut `total` values into bags."""
+    falls = offsets[1:] < offsets[:-1]
+    if np.count_nonzero(falls):
+        bag = int(falls.argmax())
+        raise ValueError(
+            f"offsets must not decrease, but {describe(bag)} runs from {offsets[bag]} to {offsets[bag + 1]}"
+        )
+    check_ends(offsets, total)
+
+
+def check_agreement(lengths: np.ndarray, offsets: np.ndarray, describe: Callable[[int], str]) -> None:
+    differs = offsets[1:] - offsets[:-1] != lengths
+    if np.count_nonzero(differs):
+        bag = int(differs.argmax())
+        raise ValueError(
+            f"lengths and offsets disagree: {describe(bag)} has length {lengths[bag]}, "
+            f"but runs from {offsets[bag]} to {offsets[bag + 1]}"
+        )
+
+
+def as_offsets(offsets: Any, *, copy: bool = False) -> Array:
+    offsets = as_integers(offsets, "offsets", copy=copy)
+    if not len(offsets):
+        raise ValueError("offsets needs one entry more than there are bags, so [0] for no bags; got none")
+    return offsets
+
+
+@inline
+def span(offsets: Array, bag: int, total: int) -> tuple[int, int]:
+    """The start and end of a bag, forced into `total` values whatever the offsets hold."""
+    start = min(max(int(offsets[bag]), 0), total)
+    return start, min(max(int(offsets[bag + 1]), start), total)
+
+
+@item_kernel
+def _flag_malformed(
+    i: int, lane: int, lanes: int, offsets: Array, lengths: Array, total: int, fault: Array
+) -> None:
+    here = int(offsets[i])
+    if here < 0 or (i == 0 and here != 0):
+        fault[0] = MALFORMED
+    if i == len(offsets) - 1:
+        if here != total:
+            fault[0] = MALFORMED
+    elif int(offsets[i + 1]) < here or (i < len(lengths) and int(lengths[i]) != int(offsets[i + 1]) - here):
+        fault[0] = MALFORMED
+
+
+def flag_malformed(device: Device, offsets: Array, lengths: Array | None, total: int) -> Array:
+    """The checks above for device arrays: a flag, set if they fail. A sum that wrapped shows as a fall."""
+    fault = new_fault(device)
+    lengths = offsets[:0] if lengths is None else lengths
+    device.launch(_flag_malformed, len(offsets), offsets, lengths, total, fault)
+    return fault

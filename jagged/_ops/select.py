@@ -1,0 +1,79 @@
+"""Index select: the same samples from every key."""
+
+from typing import Any
+
+import numpy as np
+
+from jagged._arguments import as_integers, place
+from jagged._ops.copying import gather
+from jagged._ops.faults import BAD_SAMPLE, MALFORMED, new_fault
+from jagged._ops.layout import Bags
+from jagged.backend.cuda import lanes_for
+from jagged.backend.devices import Device
+from jagged.backend.dtypes import INT64, Array
+from jagged.backend.kernels import item_kernel
+
+# Samples per item, so that the division that finds an item's key is seldom made.
+_BLOCK = 256
+
+
+@item_kernel
+def _locate(
+    item: int,
+    lane: int,
+    lanes: int,
+    offsets: Array,
+    claimed: Array,
+    total: int,
+    stride: int,
+    indices: Array,
+    starts: Array,
+    lengths: Array,
+    fault: Array,
+) -> None:
+    count = len(indices)
+    blocks = (count + _BLOCK - 1) // _BLOCK
+    key = item // blocks
+    first = (item - key * blocks) * _BLOCK
+    for j in range(first + lane, min(first + _BLOCK, count), lanes):
+        sample, start, end = int(indices[j]), 0, 0
+        if 0 <= sample < stride:
+            bag = key * stride + sample
+            start, end = int(offsets[bag]), int(offsets[bag + 1])
+            if not 0 <= start <= end <= total or (len(claimed) > 0 and claimed[bag] != end - start):
+                start, end = 0, 0
+                fault[0] = MALFORMED
+        elif fault[0] == 0:
+            fault[0] = BAD_SAMPLE
+        starts[key * count + j] = start
+        lengths[key * count + j] = end - start
+
+
+def as_samples(indices: Any, stride: int, device: Device) -> Array:
+    """Sample indices on `device`. Those from the host are checked here, others by the kernel."""
+    indices = as_integers(indices, "indices")
+    if type(indices) is np.ndarray and len(indices) and not 0 <= indices.min() <= indices.max() < stride:
+        position = int(((indices < 0) | (indices >= stride)).argmax())
+        raise IndexError(f"indices[{position}] is {indices[position]}, outside the batch of {stride} samples")
+    return place(indices, device, "indices")
+
+
+def locate(bags: Bags, total: int, keys: int, stride: int, indices: Array) -> tuple[Array, Array, Array]:
+    """The start and length of each selected bag, and a flag. Lengths, if present, are checked too."""
+    device, offsets = bags.device, bags.offsets
+    assert offsets is not None and len(offsets) == keys * stride + 1
+    claimed = offsets[:0] if bags.lengths is None else bags.lengths
+    count = keys * len(indices)
+    starts, lengths = device.xp.empty(count, INT64), device.xp.empty(count, claimed.dtype)
+    fault = new_fault(device, bags.fault)
+    arguments = (offsets, claimed, total, stride, indices, starts, lengths, fault)
+    items = keys * -(-len(indices) // _BLOCK)
+    device.launch(_locate, items, *arguments, lanes=lanes_for(len(indices)), work=32 * count)
+    return starts, lengths, fault
+
+
+def select(
+    bags: Bags, keys: int, stride: int, indices: Array, size: int | None, hint: str = "selected_lengths_sum"
+) -> Bags:
+    """Bag (k, j) of the result is bag (k, indices[j]) of `bags`."""
+    return gather(bags, *locate(bags, len(bags.values), keys, stride, indices), size, hint)

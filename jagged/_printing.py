@@ -1,0 +1,41 @@
+"""Reprs that show data, within a size limit."""
+
+from collections.abc import Callable
+
+from jagged.backend.devices import to_host
+from jagged.backend.dtypes import Array
+
+_EDGE = 3  # items shown at each end of a long list
+
+
+def abridged(count: int, show: Callable[[int], str], edge: int = _EDGE) -> list[str]:
+    """`show(i)` for all items, or for those at both ends."""
+    if count <= 2 * edge + 2:
+        return [show(i) for i in range(count)]
+    return [*map(show, range(edge)), "...", *map(show, range(count - edge, count))]
+
+
+def _nested(array: Array) -> str:
+    if not array.ndim:
+        return str(array)
+    return f"[{', '.join(abridged(len(array), lambda i: _nested(array[i])))}]"
+
+
+def bags_text(array: Array, offsets: Array) -> str:
+    """The bags that `offsets` cuts from `array`. Only those shown are read from a device."""
+
+    def bag(i: int) -> str:
+        start, end = to_host(offsets[i : i + 2]).tolist()
+        return _nested(to_host(array[start:end]))
+
+    return f"[{', '.join(abridged(len(offsets) - 1, bag))}]"
+
+
+def fault_text(name: str, fault: Array | None, raise_fault: Callable[[int], None]) -> str | None:
+    """What to print in place of data that its flag marks as wrong. A repr should not raise."""
+    if fault is not None and (code := int(to_host(fault)[0])):
+        try:
+            raise_fault(code)
+        except (ValueError, IndexError, OverflowError) as error:
+            return f"{name}(<invalid: {error}>)"
+    return None
