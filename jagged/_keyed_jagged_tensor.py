@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jagged import _lists
+from jagged import _convert, _lists
 from jagged._arguments import as_keys, as_size, position_of, read_only
 from jagged._container import Container
 from jagged._jagged_tensor import JaggedTensor
@@ -241,6 +241,76 @@ class KeyedJaggedTensor(Container):
                 f", stride_per_key=[{', '.join(abridged(len(self._keys), lambda k: str(self._strides[k])))}]"
             )
         return "\n".join(["KeyedJaggedTensor({", *abridged(len(self._keys), line, 6), f"}}, {summary})"])
+
+    # Other libraries. What comes in is on the host.
+
+    @classmethod
+    def from_arrow(
+        cls,
+        table: Any,
+        *,
+        weights: Mapping[str, Any] | None = None,
+        encoders: _convert.Encoders | None = None,
+    ) -> "KeyedJaggedTensor":
+        """From an Arrow table, record batch or stream. Otherwise as `from_frame`."""
+        return cls(**_convert.from_columns(_convert.arrow_columns(table), weights, encoders))
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: Any,
+        *,
+        weights: Mapping[str, Any] | None = None,
+        encoders: _convert.Encoders | None = None,
+    ) -> "KeyedJaggedTensor":
+        """From a pandas or Polars frame, Awkward records or a dict of columns: a key per column.
+
+        A cell is an id or a list of ids; missing ones are left out. `weights[key]` is a column, or
+        the name of one. `encoders[key]`, such as a Vocabulary, maps the key's raw ids to rows.
+        """
+        return cls(**_convert.from_columns(_convert.frame_columns(frame), weights, encoders))
+
+    @classmethod
+    def from_pairs(
+        cls,
+        samples: Any,
+        ids: Any,
+        *,
+        weights: Any = None,
+        num_samples: int | None = None,
+        encoders: _convert.Encoders | None = None,
+    ) -> "KeyedJaggedTensor":
+        """From long format: line i adds `ids[key][i]`, with `weights[i]`, to sample `samples[i]`."""
+        return cls(**_convert.from_pairs(samples, ids, weights, num_samples, encoders))
+
+    @classmethod
+    def from_padded(
+        cls, arrays: Mapping[str, Any], padding_value: float, *, weights: Mapping[str, Any] | None = None
+    ) -> "KeyedJaggedTensor":
+        """From `{key: 2-D ids}`, leaving out every cell that equals `padding_value`."""
+        return cls(**_convert.from_padded(arrays, padding_value, weights))
+
+    @classmethod
+    def from_scipy(cls, matrices: Mapping[str, Any], *, weighted: bool = True) -> "KeyedJaggedTensor":
+        """From `{key: sparse matrix}`: rows are samples, columns are ids and entries are weights."""
+        return cls(**_convert.from_scipy(matrices, weighted))
+
+    @classmethod
+    def from_torchrec(cls, kjt: Any) -> "KeyedJaggedTensor":
+        """From TorchRec's KeyedJaggedTensor, sharing the values and weights of one on the CPU."""
+        return cls(**_convert.from_torchrec(kjt))
+
+    def to_arrow(self) -> Any:
+        """An Arrow table with a list column per key, and `<key>_weights` columns if weighted."""
+        return _convert.to_arrow(self.to(CPU)._expanded())
+
+    def to_scipy(self, num_columns: int | Mapping[str, int]) -> dict[str, Any]:
+        """`{key: csr_array}` holding the weights, or ones. A dict of widths also selects the keys."""
+        return _convert.to_scipy(self.to(CPU)._expanded(), num_columns)
+
+    def to_torchrec(self) -> Any:
+        """TorchRec's KeyedJaggedTensor, on the CPU."""
+        return _convert.to_torchrec(self.to(CPU))
 
 
 def _strides(keys: int, bags: int, given: Iterable[int] | None) -> tuple[int, ...]:
