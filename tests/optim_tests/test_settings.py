@@ -1,0 +1,111 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from optimizer_cases import CASES, Lion
+
+import optim
+from optim import (
+    FTRL,
+    LAMB,
+    LARS,
+    SGD,
+    Adagrad,
+    Adam,
+    PartialRowwiseAdam,
+    PartialRowwiseLAMB,
+    RMSProp,
+    RowwiseAdagrad,
+)
+
+MOMENTS = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0}
+DEFAULTS = {
+    SGD: {"momentum": 0, "weight_decay": 0},
+    Adagrad: {"eps": 1e-8, "weight_decay": 0},
+    RowwiseAdagrad: {"eps": 1e-8, "weight_decay": 0, "weight_decay_mode": "l2", "max_norm": None},
+    Adam: {**MOMENTS, "rowwise_bias_correction": False},
+    PartialRowwiseAdam: MOMENTS,
+    LAMB: MOMENTS,
+    PartialRowwiseLAMB: MOMENTS,
+    LARS: {"momentum": 0.9, "eta": 0.001, "weight_decay": 0},
+    RMSProp: {"alpha": 0.99, "eps": 1e-8, "weight_decay": 0},
+    FTRL: {"beta": 1, "l1": 0, "l2": 0},
+}
+
+
+def test_the_shared_list_has_every_built_in_optimizer():
+    classes = {value for value in vars(optim).values() if isinstance(value, type)}
+    built_in = {kind for kind in classes if issubclass(kind, optim.Optimizer)} - {optim.Optimizer}
+    assert built_in == set(DEFAULTS)
+    assert built_in <= {case.kind for case in CASES.values()}
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_defaults(kind):
+    expected = {"lr": 0.01, **DEFAULTS[kind]}
+    assert {name: getattr(kind(), name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        *((kind, "lr", value) for kind in DEFAULTS for value in (-0.1, np.nan)),
+        *((kind, "weight_decay", -1.0) for kind in DEFAULTS if kind is not FTRL),
+        (SGD, "lr", np.inf),
+        (SGD, "lr", "0.1"),
+        (SGD, "lr", None),
+        (SGD, "momentum", -0.5),
+        (Adagrad, "eps", -1e-8),
+        (RowwiseAdagrad, "weight_decay_mode", "l1"),
+        (RowwiseAdagrad, "max_norm", -1.0),
+        (Adam, "betas", (0.9, 1.0)),
+        (Adam, "betas", (-0.1, 0.9)),
+        (Adam, "betas", (0.9,)),
+        (Adam, "betas", 0.9),
+        (LAMB, "betas", (1.5, 0.9)),
+        (LARS, "eta", -1.0),
+        (RMSProp, "alpha", 1.5),
+        (FTRL, "l1", -1.0),
+        (FTRL, "l2", -1.0),
+        (FTRL, "beta", -1.0),
+    ],
+)
+def test_an_invalid_setting_is_refused_when_set(kind, name, value):
+    with pytest.raises((ValueError, TypeError), match=name):
+        kind(**{name: value})
+    optimizer = kind()
+    with pytest.raises((ValueError, TypeError), match=name):
+        setattr(optimizer, name, value)
+    assert getattr(optimizer, name) == getattr(kind(), name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(SGD, "learning_rate"), (FTRL, "weight_decay"), (LAMB, "rowwise_bias_correction"), (Lion, "momentum")],
+)
+def test_an_unknown_setting_is_refused(kind, name):
+    with pytest.raises(TypeError, match=name):
+        kind(**{name: 0.1})
+    with pytest.raises(AttributeError, match=name):
+        setattr(kind(), name, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "name", "value"),
+    [(SGD(), "momentum", 0.9), (SGD(momentum=0.9), "momentum", 0), (Adam(), "rowwise_bias_correction", True)],
+)
+def test_a_setting_that_would_change_the_state_is_refused(optimizer, name, value):
+    before = getattr(optimizer, name)
+    with pytest.raises(ValueError, match=name):
+        setattr(optimizer, name, value)
+    assert getattr(optimizer, name) == before
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_copies_keep_the_settings(case):
+    optimizer = case.optimizer()
+    for other in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
+        assert {name: getattr(other, name) for name in case.settings} == case.settings
+        other.lr = 0.25
+        assert optimizer.lr == case.settings["lr"]
