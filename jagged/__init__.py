@@ -4,6 +4,21 @@ from jagged._hashing import hash_ids
 from jagged._jagged_tensor import JaggedTensor
 from jagged._keyed_jagged_tensor import KeyedJaggedTensor
 from jagged._keyed_tensor import KeyedTensor
+from jagged._ops.bucketize import block_bucketize
+from jagged._ops.index_select import (
+    jagged_index_select,
+    jagged_index_select_backward,
+    keyed_jagged_index_select,
+    keyed_jagged_index_select_backward,
+)
+from jagged._ops.layout import offsets_from_lengths
+from jagged._ops.padding import (
+    dense_to_jagged,
+    dense_to_jagged_backward,
+    jagged_to_padded_dense,
+    jagged_to_padded_dense_backward,
+)
+from jagged._ops.segments import positions_in_bag, segment_sum, unique_ids
 from jagged._vocabulary import Vocabulary
 from jagged.backend.threads import get_num_threads, set_num_threads
 
@@ -12,7 +27,20 @@ __all__ = [
     "KeyedJaggedTensor",
     "KeyedTensor",
     "Vocabulary",
+    "block_bucketize",
+    "dense_to_jagged",
+    "dense_to_jagged_backward",
     "get_num_threads",
     "hash_ids",
+    "jagged_index_select",
+    "jagged_index_select_backward",
+    "jagged_to_padded_dense",
+    "jagged_to_padded_dense_backward",
+    "keyed_jagged_index_select",
+    "keyed_jagged_index_select_backward",
+    "offsets_from_lengths",
+    "positions_in_bag",
+    "segment_sum",
     "set_num_threads",
+    "unique_ids",
 ]

@@ -54,9 +54,20 @@ def as_numbers(data: Any, name: str, ndims: tuple[int, ...] = (1,)) -> Array:
     if array.dtype.kind not in "iufbc" and array.dtype != BFLOAT16:
         advice = "; hash_ids and Vocabulary turn strings into ids" if array.dtype.kind in "OUST" else ""
         raise TypeError(f"{name} must be numbers, got dtype {array.dtype}{advice}")
+    if array.itemsize not in (1, 2, 4, 8, 16):
+        raise TypeError(f"{name} has dtype {array.dtype}, which is wider than any that kernels move")
     if array.ndim not in ndims:
         raise ValueError(f"{name} must be {' or '.join(f'{n}-D' for n in ndims)}, got shape {array.shape}")
     return array.view()
+
+
+def as_weights(data: Any, count: int, ndims: tuple[int, ...] = (1,)) -> Array:
+    weights = as_numbers(data, "weights", ndims)
+    if len(weights) != count:
+        raise ValueError(f"there are {len(weights)} weights for {count} values")
+    # Lists have no dtype of their own, and lookups compute in float32.
+    is_list = isinstance(data, list | tuple) and weights.dtype.kind != "c"
+    return weights.astype(np.float32) if is_list else weights
 
 
 def as_integers(data: Any, name: str, ndim: int = 1, *, copy: bool = False) -> Array:
@@ -88,6 +99,25 @@ def as_size(value: Any, name: str, least: int = 0) -> int:
 
 def as_size_or_none(value: Any, name: str) -> int | None:
     return None if value is None else as_size(value, name)
+
+
+def as_strides(keys: int, bags: int, given: Iterable[int] | None) -> tuple[int, ...]:
+    """The bags of each key."""
+    if given is None:
+        if bags % keys if keys else bags:
+            raise ValueError(
+                f"lengths or offsets describe {bags} bags, which {keys} keys cannot share equally; "
+                "give stride_per_key if the keys have different batch sizes"
+            )
+        return (bags // max(keys, 1),) * keys
+    strides = tuple(as_size(stride, "each of stride_per_key") for stride in given)
+    if len(strides) != keys:
+        raise ValueError(f"stride_per_key has {len(strides)} entries for {keys} keys")
+    if sum(strides) != bags:
+        raise ValueError(
+            f"stride_per_key sums to {sum(strides)}, but lengths or offsets describe {bags} bags"
+        )
+    return strides
 
 
 def as_keys(keys: Iterable[str]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jagged._arguments import as_integers, as_numbers, place, read_only, shared_device
+from jagged._arguments import as_integers, as_numbers, as_weights, place, read_only, shared_device
 from jagged._ops import faults, layout
 from jagged._ops.layout import Bags
 from jagged.backend.devices import CPU, Device, move, to_host
@@ -29,7 +29,7 @@ class Container:
         """Convert and keep a constructor's arrays, and return the number of bags."""
         self._device = shared_device(values=values, weights=weights, lengths=lengths, offsets=offsets)
         self._values = values = as_numbers(values, "values", ndims)
-        self._weights = weights = None if weights is None else _as_weights(weights, len(values), ndims)
+        self._weights = weights = None if weights is None else as_weights(weights, len(values), ndims)
         self._lengths = None if lengths is None else read_only(as_integers(lengths, "lengths", copy=True))
         self._offsets = None if offsets is None else read_only(layout.as_offsets(offsets, copy=True))
         self._fault = None
@@ -41,7 +41,7 @@ class Container:
             return len(self._lengths)
         if self._lengths is not None and len(self._lengths) != len(self._offsets) - 1:
             raise ValueError(
-                f"{len(self._lengths)} lengths need {len(self._lengths) + 1} offsets, got {len(self._offsets)}"
+                f"offsets must be one longer than lengths, got {len(self._offsets)} and {len(self._lengths)}"
             )
         return len(self._offsets) - 1
 
@@ -68,6 +68,11 @@ class Container:
     def _bags(self) -> Bags:
         """The arrays, with offsets, for an operation."""
         return Bags(self._device, self._values, self._weights, None, self.offsets(), self._fault)
+
+    def _bags_with_lengths(self, offsets: bool = True) -> Bags:
+        """The arrays, with lengths, and with offsets unless they are not needed."""
+        found = self.offsets() if offsets else self._offsets
+        return Bags(self._device, self._values, self._weights, self.lengths(), found, self._fault)
 
     def _moved(self, device: Device) -> Bags:
         """The arrays on another device. Leaving a device raises what its flag holds."""
@@ -135,15 +140,3 @@ class Container:
     def offsets_or_none(self) -> Array | None:
         """The offsets, if they were given or have been derived."""
         return self._offsets
-
-
-def _as_weights(data: Any, count: int, ndims: tuple[int, ...]) -> Array:
-    weights = as_numbers(data, "weights", ndims)
-    if len(weights) != count:
-        raise ValueError(f"there are {len(weights)} weights for {count} values")
-    # Lists have no dtype of their own, and lookups compute in float32.
-    return (
-        weights.astype(np.float32)
-        if isinstance(data, list | tuple) and weights.dtype.kind != "c"
-        else weights
-    )

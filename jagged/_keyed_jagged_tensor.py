@@ -1,18 +1,19 @@
 """A batch of bags for several features."""
 
 from bisect import bisect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
-from jagged import _convert, _lists
-from jagged._arguments import as_keys, as_size, position_of, read_only
+from jagged import _by_key, _by_sample, _convert, _lists
+from jagged._arguments import as_keys, as_size_or_none, as_strides, position_of, read_only
 from jagged._container import Container
 from jagged._jagged_tensor import JaggedTensor
-from jagged._ops import faults, inverse, select
+from jagged._ops import faults, inverse
 from jagged._ops.layout import Bags
+from jagged._ops.unwrap import unwrap
 from jagged._printing import abridged, bags_text, fault_text
 from jagged.backend.devices import CPU, Device, get_device, move
 from jagged.backend.dtypes import INT64, Array
@@ -35,6 +36,7 @@ class KeyedJaggedTensor(Container):
 
     _keys: tuple[str, ...]
     _strides: tuple[int, ...]  # bags per key
+    _variable = False  # whether stride_per_key was given
     _inverse_indices: Array | None = None  # (keys, samples), in the order of _keys
     _offset_per_key: list[int] | None = None
     _expanded_per_key: list[int] | None = None  # values per key, once inverse indices are applied
@@ -51,9 +53,10 @@ class KeyedJaggedTensor(Container):
         inverse_indices: Any = None,
     ) -> None:
         self._keys = keys = as_keys(keys)
-        self._strides = _strides(
+        self._strides = as_strides(
             len(keys), self._take(values, weights, lengths, offsets, (1,)), stride_per_key
         )
+        self._variable = stride_per_key is not None
         self._validate()
         if inverse_indices is not None:
             self._inverse_indices = inverse.as_inverse(
@@ -91,8 +94,27 @@ class KeyedJaggedTensor(Container):
             raise TypeError(f"from_lists takes a dict from key to a list of bags, got {type(data).__name__}")
         keys = as_keys(data)
         values, flat_weights, lengths = _lists.flatten(data, weights, keys)
-        strides = _strides(len(keys), len(lengths), None)
+        strides = as_strides(len(keys), len(lengths), None)
         return cls._from_bags(keys, strides, Bags(CPU, values, flat_weights, lengths, None))
+
+    @classmethod
+    def from_lengths_sync(
+        cls, keys: Iterable[str], values: Any, lengths: Any, weights: Any = None, **options: Any
+    ) -> "KeyedJaggedTensor":
+        """Construct from lengths, then `sync`."""
+        return cls(keys, values, weights, lengths=lengths, **options).sync()
+
+    @classmethod
+    def from_offsets_sync(
+        cls, keys: Iterable[str], values: Any, offsets: Any, weights: Any = None, **options: Any
+    ) -> "KeyedJaggedTensor":
+        """Construct from offsets, then `sync`."""
+        return cls(keys, values, weights, offsets=offsets, **options).sync()
+
+    @classmethod
+    def from_jt_dict(cls, jt_dict: Mapping[str, JaggedTensor]) -> "KeyedJaggedTensor":
+        """The inverse of `to_dict`. Tensors of different sizes give a batch size per key."""
+        return _by_key.from_jt_dict(cls, jt_dict)
 
     # Shape
 
@@ -110,8 +132,15 @@ class KeyedJaggedTensor(Container):
         return list(self._strides)
 
     def variable_stride_per_key(self) -> bool:
-        """Whether some key stores other than one bag per sample."""
-        return self._inverse_indices is not None or len(set(self._strides)) > 1
+        """Whether keys may store other than one bag per sample."""
+        return self._variable or self._inverse_indices is not None or len(set(self._strides)) > 1
+
+    def _samples(self, purpose: str) -> int:
+        """The stride, for a call that needs to know which bags make up a sample."""
+        if self._inverse_indices is None and len(set(self._strides)) > 1:
+            sizes = dict(zip(self._keys, self._strides))
+            raise ValueError(f"{purpose} needs one batch size for all keys, or inverse_indices; got {sizes}")
+        return self.stride()
 
     def inverse_indices(self) -> tuple[list[str], Array]:
         """The keys, and a `(keys, samples)` array. Raises ValueError if there is none."""
@@ -164,8 +193,18 @@ class KeyedJaggedTensor(Container):
             self._device, self._values[start:stop], weights, self.lengths()[first:end], None, self._fault
         )
 
-    def __getitem__(self, key: str) -> JaggedTensor:
-        """The bags that `key` stores, as views."""
+    @overload
+    def __getitem__(self, key: str) -> JaggedTensor: ...
+
+    @overload
+    def __getitem__(self, key: slice) -> "KeyedJaggedTensor": ...
+
+    def __getitem__(self, key: str | slice) -> "JaggedTensor | KeyedJaggedTensor":
+        """The bags that a key stores, as views; or a slice of the samples, as a copy."""
+        if isinstance(key, slice):
+            return self.index_select(np.arange(*key.indices(self.stride())))
+        if not isinstance(key, str):
+            raise TypeError(f"index with a key or a slice of samples, not {key!r}; see also index_select")
         k = position_of(key, self._keys)
         return JaggedTensor._from_bags(
             self._run(*self._key_bags()[k : k + 2], *self.offset_per_key()[k : k + 2])
@@ -184,25 +223,62 @@ class KeyedJaggedTensor(Container):
         bags = self._lists(self._values)
         return {key: bags[first:end] for key, (first, end) in zip(self._keys, pairwise(self._key_bags()))}
 
+    def permute(self, indices: Any, *, permuted_lengths_sum: int | None = None) -> "KeyedJaggedTensor":
+        """A copy that holds the keys at `indices`, which may repeat or omit some.
+
+        A device is read only if they do, and neither `length_per_key` nor the sum is known.
+        """
+        return _by_key.permute(self, indices, as_size_or_none(permuted_lengths_sum, "permuted_lengths_sum"))
+
+    def split(self, segments: Iterable[int]) -> list["KeyedJaggedTensor"]:
+        """Views of consecutive keys, `segments[i]` of them in part i."""
+        return _by_key.split(self, segments)
+
+    @staticmethod
+    def concat(kjt_list: Iterable["KeyedJaggedTensor"]) -> "KeyedJaggedTensor":
+        """The keys of several batches of the same samples."""
+        return _by_key.concat(_by_key.as_batches(KeyedJaggedTensor, kjt_list))
+
     # By sample
 
-    def _expanded(self) -> "KeyedJaggedTensor":
-        """The same batch with a bag stored for every sample."""
+    def index_select(
+        self, indices: Any, selected_lengths_sum: int | None = None, *, is_permutation: bool = False
+    ) -> "KeyedJaggedTensor":
+        """The samples `indices` of every key, in any order, repeats allowed.
+
+        A device is not read if `selected_lengths_sum` gives the result's number of values, or
+        `is_permutation` promises each sample once. The result stores a bag for every sample.
+
+        >>> KeyedJaggedTensor.from_lists({"a": [[1, 2], [3]]}).index_select([1, 1, 0]).to_lists()
+        {'a': [[3], [3], [1, 2]]}
+        """
+        size = as_size_or_none(selected_lengths_sum, "selected_lengths_sum")
+        return _by_sample.index_select(self, indices, size, is_permutation)
+
+    def batches(
+        self, batch_size: int, *, shuffle: bool = False, seed: Any = None
+    ) -> Iterator[tuple[np.ndarray, "KeyedJaggedTensor"]]:
+        """One pass over the samples, as `(sample_indices, batch)`. The last batch may be smaller."""
+        return _by_sample.batches(self, batch_size, shuffle, seed)
+
+    @staticmethod
+    def concat_batches(kjt_list: Iterable["KeyedJaggedTensor"]) -> "KeyedJaggedTensor":
+        """The samples of several batches with the same keys."""
+        return _by_sample.concat_batches(_by_key.as_batches(KeyedJaggedTensor, kjt_list))
+
+    def keep_last(
+        self, n: int | Mapping[str, int], kept_lengths_sum: int | None = None
+    ) -> "KeyedJaggedTensor":
+        """The last `n` values of each bag. A dict gives `n` by key, and leaves other keys whole."""
+        return _by_sample.keep_last(self, n, as_size_or_none(kept_lengths_sum, "kept_lengths_sum"))
+
+    def expand(self, expanded_lengths_sum: int | None = None) -> "KeyedJaggedTensor":
+        """The same batch with `inverse_indices` applied, so that every sample has bags of its own."""
         if self._inverse_indices is None:
             return self
-        bags = inverse.bag_numbers(self._inverse_indices, self._strides).ravel()
-        chosen = select.select(self._bags(), 1, sum(self._strides), bags, sum(self._expanded_sizes()))
-        return self._from_bags(self._keys, (self.stride(),) * len(self._keys), chosen)
+        return _by_sample.expand(self, as_size_or_none(expanded_lengths_sum, "expanded_lengths_sum"))
 
-    def _expanded_sizes(self) -> list[int]:
-        if self._expanded_per_key is None:
-            bags = inverse.bag_numbers(self._inverse_indices, self._strides)
-            _, lengths, fault = select.locate(
-                self._bags(), len(self._values), 1, sum(self._strides), bags.ravel()
-            )
-            sizes = self._device.xp.sum(lengths.reshape(bags.shape), axis=1, dtype=INT64)
-            self._expanded_per_key = faults.read(sizes, fault)
-        return self._expanded_per_key
+    _expanded = expand
 
     # Whole batch
 
@@ -212,13 +288,20 @@ class KeyedJaggedTensor(Container):
         if device is self._device:
             return self
         moved = self._from_bags(self._keys, self._strides, self._moved(device))
-        moved._offset_per_key = self._offset_per_key
+        moved._offset_per_key, moved._variable = self._offset_per_key, self._variable
         if self._inverse_indices is not None:
             moved._inverse_indices = read_only(move(self._inverse_indices, device))
             moved._expanded_per_key = (
-                self._expanded_sizes() if self._device is CPU else self._expanded_per_key
+                _by_sample.expanded_per_key(self) if self._device is CPU else self._expanded_per_key
             )
         return moved
+
+    def unwrap(self, index_dtype: Any = None) -> tuple[Array, Array]:
+        """The stored `(indices, offsets)` in one dtype: that of the values, unless given.
+
+        A value or offset that does not fit raises OverflowError. Only narrowing reads a device.
+        """
+        return unwrap(self._bags(), index_dtype, self._describe_bag)
 
     def _describe_bag(self, bag: int) -> str:
         firsts = self._key_bags()
@@ -311,21 +394,3 @@ class KeyedJaggedTensor(Container):
     def to_torchrec(self) -> Any:
         """TorchRec's KeyedJaggedTensor, on the CPU."""
         return _convert.to_torchrec(self.to(CPU))
-
-
-def _strides(keys: int, bags: int, given: Iterable[int] | None) -> tuple[int, ...]:
-    if given is None:
-        if bags % keys if keys else bags:
-            raise ValueError(
-                f"lengths or offsets describe {bags} bags, which {keys} keys cannot share equally; "
-                "give stride_per_key if the keys have different batch sizes"
-            )
-        return (bags // max(keys, 1),) * keys
-    strides = tuple(as_size(stride, "each of stride_per_key") for stride in given)
-    if len(strides) != keys:
-        raise ValueError(f"stride_per_key has {len(strides)} entries for {keys} keys")
-    if sum(strides) != bags:
-        raise ValueError(
-            f"stride_per_key sums to {sum(strides)}, but lengths or offsets describe {bags} bags"
-        )
-    return strides

@@ -31,7 +31,8 @@ class KeyedTensor:
             )
         if sum(self._length_per_key) != self._values.shape[1]:
             raise ValueError(
-                f"length_per_key sums to {sum(self._length_per_key)}, but values has {self._values.shape[1]} columns"
+                f"length_per_key sums to {sum(self._length_per_key)}, "
+                f"but values has {self._values.shape[1]} columns"
             )
 
     @classmethod

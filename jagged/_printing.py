@@ -36,6 +36,6 @@ def fault_text(name: str, fault: Array | None, raise_fault: Callable[[int], None
     if fault is not None and (code := int(to_host(fault)[0])):
         try:
             raise_fault(code)
-        except (ValueError, IndexError, OverflowError) as error:
+        except (ValueError, IndexError) as error:
             return f"{name}(<invalid: {error}>)"
     return None

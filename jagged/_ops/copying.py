@@ -1,4 +1,4 @@
-"""Copying runs of rows, which is all that selecting, slicing, joining and trimming come down to."""
+"""Copying runs of rows, which is all that selecting, slicing, permuting and trimming come down to."""
 
 import math
 
@@ -7,26 +7,31 @@ import numpy as np
 from jagged._ops import faults
 from jagged._ops.faults import WRONG_SIZE
 from jagged._ops.layout import Bags, offsets_dtype, running_sum
+from jagged.backend.copies import copy_bytes, copy_line, prefetch_byte
 from jagged.backend.cuda import lanes_for
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import item_kernel
+from jagged.backend.memory import CACHE_LINE
 
-_WORDS = {size: np.dtype(f"u{min(size, 8)}") for size in (1, 2, 4, 8, 12, 16, 24, 32)}
+_WORDS = {size: np.dtype(f"i{min(size, 8)}") for size in (1, 2, 4, 8, 16)}
+_RUNS_AHEAD = 12  # how far the CPU prefetches
+_MOST_LINES = 8  # beyond this, memcpy's branches cost little beside the copy
+_ITEM_BYTES = 64 << 10
 
 
 def words(array: Array) -> Array:
-    """A contiguous array as flat unsigned integers, so that one kernel moves every dtype of a size."""
+    """A contiguous array as flat integers, so that one kernel moves every dtype of a size."""
     return array.ravel().view(_WORDS[array.itemsize])
 
 
-def words_per_row(array: Array) -> int:
-    return math.prod(array.shape[1:]) * max(1, array.itemsize // 8)
+def words_per_row(array: Array, axis: int = 1) -> int:
+    return math.prod(array.shape[axis:]) * max(1, array.itemsize // 8)
 
 
 @item_kernel
 def _copy_runs(
-    bag: int,
+    run: int,
     lane: int,
     lanes: int,
     source: Array,
@@ -36,29 +41,106 @@ def _copy_runs(
     out: Array,
     fault: Array,
 ) -> None:
-    start, first, end = int(starts[bag]) * width, int(offsets[bag]) * width, int(offsets[bag + 1]) * width
-    if start >= 0 and first >= 0:
-        for i in range(lane, min(min(end, len(out)) - first, len(source) - start), lanes):
-            out[first + i] = source[start + i]
-    if bag == len(starts) - 1 and end != len(out):
+    start = max(int(starts[run]) * width, 0)
+    first, end = max(int(offsets[run]) * width, 0), max(int(offsets[run + 1]) * width, 0)
+    for i in range(lane, min(min(end, len(out)) - first, len(source) - start), lanes):
+        out[first + i] = source[start + i]
+    if run == len(starts) - 1 and end != len(out):
         if fault[0] == 0:
             fault[0] = WRONG_SIZE
-        for i in range(max(end, 0) + lane, len(out), lanes):
-            out[i] = 0
+        if end < len(out):
+            for i in range(end + lane, len(out), lanes):
+                out[i] = 0
+
+
+@item_kernel
+def _copy_runs_by_lines(
+    item: int,
+    lane: int,
+    lanes: int,
+    source: Array,
+    width: int,
+    starts: Array,
+    offsets: Array,
+    out: Array,
+    runs: int,
+    lines: int,
+) -> None:
+    """The same copy for the CPU, in bytes, `runs` to an item.
+
+    Bag lengths are random, so a loop that stops at the end of each is mispredicted every time.
+    Instead each run moves a fixed number of lines, and the next run overwrites the excess.
+    """
+    first_run, end_run = max(item * runs, 0), min((item + 1) * runs, len(starts))
+    limit = min(max(offsets[end_run] * width, 0), len(out))  # past it lies another item's work
+    fixed = lines * CACHE_LINE
+    for run in range(first_run, end_run):
+        ahead = starts[max(min(run + _RUNS_AHEAD, len(starts) - 1), 0)] * width
+        start, first = max(starts[run] * width, 0), max(offsets[run] * width, 0)
+        room = min(limit - first, len(source) - start)
+        size = offsets[run + 1] * width - first
+        if size <= fixed <= room:
+            for line in range(0, fixed, CACHE_LINE):
+                prefetch_byte(source, ahead + line)
+                copy_line(out, first + line, source, start + line)
+        elif 0 < size <= room:
+            prefetch_byte(source, ahead)
+            copy_bytes(out, first, source, start, size)
+
+
+def copy_runs_on_cpu(source: np.ndarray, starts: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
+    if not (source.flags.c_contiguous and source.dtype.isnative):
+        # Making it contiguous would cost the whole dataset for each mini-batch.
+        rows = np.repeat(starts - offsets[:-1], np.diff(offsets)) + np.arange(size)
+        return CPU.contiguous(source[rows])
+    out = np.empty((size, *source.shape[1:]), source.dtype)
+    if out.size:
+        width, mean = out.nbytes // size, size / len(starts)
+        lines = math.ceil((mean + 2 * mean**0.5) * width / CACHE_LINE)  # covers most Poisson lengths
+        runs = max(1, len(starts) * _ITEM_BYTES // out.nbytes)
+        CPU.launch(
+            _copy_runs_by_lines,
+            -(-len(starts) // runs),
+            *(source.ravel().view(np.uint8), width, starts, offsets, out.ravel().view(np.uint8)),
+            *(runs, lines if lines <= _MOST_LINES else 0),
+            work=2 * out.nbytes,
+        )
+    return out
 
 
 def copy_runs(device: Device, source: Array, starts: Array, offsets: Array, size: int, fault: Array) -> Array:
     """`size` rows, of which those from `offsets[i]` to `offsets[i + 1]` come from `starts[i]` on."""
+    if device is CPU:
+        return copy_runs_on_cpu(source, starts, offsets, size)
     source = device.contiguous(source)
     out = device.xp.empty((size, *source.shape[1:]), source.dtype)
     width = words_per_row(source)
     lanes = lanes_for(size * width / max(1, len(starts)))
-    arguments = (words(source), width, starts, offsets, words(out), fault)
-    device.launch(_copy_runs, len(starts), *arguments, lanes=lanes, work=2 * out.nbytes)
+    device.launch(
+        _copy_runs, len(starts), words(source), width, starts, offsets, words(out), fault, lanes=lanes
+    )
     return out
 
 
-def result_size(device: Device, offsets: Array, fault: Array, size: int | None, hint: str) -> int:
+@item_kernel
+def _scan(item: int, lane: int, lanes: int, lengths: Array, offsets: Array) -> None:
+    total = 0
+    offsets[0] = 0
+    for i in range(len(lengths)):
+        total += lengths[i]
+        offsets[i + 1] = total
+
+
+def scan(device: Device, lengths: Array) -> Array:
+    """`running_sum` in int64. On the CPU it is compiled, which is several times NumPy's speed."""
+    if device is not CPU:
+        return running_sum(device, lengths, INT64)
+    offsets = np.empty(len(lengths) + 1, INT64)
+    CPU.launch(_scan, 1, lengths, offsets)
+    return offsets
+
+
+def result_size(device: Device, offsets: Array, fault: Array | None, size: int | None, hint: str) -> int:
     """The last offset: read, unless the caller gave it. The host always checks what was given."""
     if size is None or device is CPU or len(offsets) == 1:
         (true,) = faults.read(offsets[-1:], fault) if len(offsets) > 1 else (0,)
@@ -71,7 +153,7 @@ def result_size(device: Device, offsets: Array, fault: Array, size: int | None, 
 def gather(bags: Bags, starts: Array, lengths: Array, fault: Array, size: int | None, hint: str) -> Bags:
     """New bags, each `lengths[i]` of the values and weights from `starts[i]` (int64) on."""
     device = bags.device
-    offsets = running_sum(device, lengths, INT64)
+    offsets = scan(device, lengths)
     size = result_size(device, offsets, fault, size, hint)
     values = copy_runs(device, bags.values, starts, offsets, size, fault)
     weights = None if bags.weights is None else copy_runs(device, bags.weights, starts, offsets, size, fault)

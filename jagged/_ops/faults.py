@@ -13,7 +13,6 @@ MALFORMED = 1
 BAD_SAMPLE = 2
 WRONG_SIZE = 3
 BAD_INVERSE = 4
-TOO_WIDE = 5
 
 _ERRORS = {
     MALFORMED: (
@@ -28,7 +27,6 @@ _ERRORS = {
         "did not match the number of values in the result",
     ),
     BAD_INVERSE: (IndexError, "inverse_indices names a bag that its key does not have"),
-    TOO_WIDE: (OverflowError, "a value does not fit the dtype that it was converted to"),
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jagged._arguments import as_integers, as_keys, place, position_of, read_only
-from jagged._ops.faults import BAD_INVERSE
+from jagged._ops.faults import BAD_INVERSE, BAD_SAMPLE, new_fault
 from jagged.backend.devices import CPU, Device, device_of
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import item_kernel
@@ -56,6 +56,27 @@ def _are_names(candidate: Any) -> bool:
 
 def take_rows(inverse: Array, rows: list[int]) -> Array:
     return inverse[device_of(inverse).put(np.array(rows, INT64))]
+
+
+@item_kernel
+def _take_columns(
+    i: int, lane: int, lanes: int, inverse: Array, samples: int, indices: Array, out: Array, fault: Array
+) -> None:
+    row = i // len(indices)
+    sample = int(indices[i - row * len(indices)])
+    if 0 <= sample < samples:
+        out[i] = inverse[row * samples + sample]
+    else:
+        out[i] = -(1 << 62)  # no bag of any key
+        fault[0] = BAD_SAMPLE
+
+
+def take_columns(inverse: Array, indices: Array, fault: Array | None) -> tuple[Array, Array]:
+    """The inverse indices of some samples, and a flag that is set if one is outside the batch."""
+    device = device_of(inverse)
+    out, fault = device.xp.empty((len(inverse), len(indices)), INT64), new_fault(device, fault)
+    device.launch(_take_columns, out.size, inverse.ravel(), inverse.shape[1], indices, out.ravel(), fault)
+    return out, fault
 
 
 def bag_numbers(inverse: Array, strides: tuple[int, ...]) -> Array:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jagged._arguments import INT32_MAX, as_integers
-from jagged._ops.faults import MALFORMED, new_fault
+from jagged._arguments import INT32_MAX, as_integers, place
+from jagged._ops.faults import MALFORMED, new_fault, read
 from jagged.backend.devices import CPU, Device, device_of
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import inline, item_kernel
@@ -63,9 +63,10 @@ def _bag_number(bag: int) -> str:
 
 def check_lengths(lengths: np.ndarray, total: int, describe: Callable[[int], str] = _bag_number) -> None:
     """Refuse host lengths that do not cut `total` values into bags."""
-    if len(lengths) > _FEW and total * len(lengths) < 2**63:
-        # Seen as unsigned, a negative length is huge; and lengths up to `total` cannot wrap the sum.
-        if lengths.view(f"u{lengths.itemsize}").max() <= min(total, INT32_MAX) and lengths.sum() == total:
+    # Seen as unsigned, a negative length is huge; and lengths within the limit cannot wrap the sum.
+    if len(lengths) > _FEW:
+        longest = lengths.view(f"u{lengths.itemsize}").max()
+        if longest <= INT32_MAX and lengths.sum() == total:
             return
     items = lengths.tolist()
     if items and min(items) < 0:
@@ -128,15 +129,34 @@ def _flag_malformed(
     if here < 0 or (i == 0 and here != 0):
         fault[0] = MALFORMED
     if i == len(offsets) - 1:
-        if here != total:
+        if 0 <= total != here:
             fault[0] = MALFORMED
     elif int(offsets[i + 1]) < here or (i < len(lengths) and int(lengths[i]) != int(offsets[i + 1]) - here):
         fault[0] = MALFORMED
 
 
 def flag_malformed(device: Device, offsets: Array, lengths: Array | None, total: int) -> Array:
-    """The checks above for device arrays: a flag, set if they fail. A sum that wrapped shows as a fall."""
+    """The checks above for device arrays: a flag, set if they fail.
+
+    A sum that wrapped shows as a fall. A negative `total` accepts any last offset.
+    """
     fault = new_fault(device)
     lengths = offsets[:0] if lengths is None else lengths
     device.launch(_flag_malformed, len(offsets), offsets, lengths, total, fault)
     return fault
+
+
+def checked_offsets(offsets: Any, total: int | None, device: Device) -> Array:
+    """An operation's offsets on `device`, checked if they come from the host."""
+    offsets = as_offsets(offsets)
+    if device_of(offsets) is CPU:
+        check_offsets(offsets, int(offsets[-1]) if total is None else total)
+    return place(offsets, device, "offsets")
+
+
+def count_values(offsets: Array, given: int | None) -> int:
+    """`given`, or else the last offset. Since that waits for a device anyway, it checks the offsets too."""
+    if given is not None:
+        return given
+    device = device_of(offsets)
+    return read(offsets[-1:], None if device is CPU else flag_malformed(device, offsets, None, -1))[0]

@@ -1,0 +1,170 @@
+"""Block bucketize: routing ids to the shards that own contiguous blocks of rows."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jagged._arguments import as_array, as_integers, as_size, as_strides, as_weights, place, shared_device
+from jagged._ops.copying import scan, words
+from jagged._ops.layout import check_lengths, span
+from jagged.backend.devices import CPU, device_of
+from jagged.backend.dtypes import INT64, Array
+from jagged.backend.kernels import inline, item_kernel
+
+
+class Bucketized(NamedTuple):
+    """What `block_bucketize` returns. Bags are ordered by bucket, then key, then sample."""
+
+    lengths: Array
+    indices: Array
+    weights: Array | None
+    positions: Array | None  # of each output id, within the bag that it came from
+    unbucketize_permute: Array | None  # where each input id went
+
+
+@inline
+def _last_at_most(ascending: Array, first: int, count: int, value: Any) -> int:
+    """The last i below `count` with `ascending[first + i] <= value`; the first entry is 0."""
+    low, high = 0, count
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if ascending[first + middle] <= value:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@inline
+def _route(raw: Any, key: int, blocks: Array, uneven: int, buckets: int) -> tuple[Any, Any]:
+    """An id's bucket, and its number there. All is unsigned, so no product or sign can go wrong."""
+    x, count = np.uint64(raw), np.uint64(buckets)
+    if uneven:
+        bucket = _last_at_most(blocks, key * (buckets + 1), buckets + 1, x)
+        if bucket < buckets:
+            return np.int64(bucket), x - blocks[key * (buckets + 1) + bucket]
+    elif blocks[key] > 0:
+        block = x // blocks[key]
+        if block < count:
+            return np.int64(block), x - block * blocks[key]
+    return np.int64(x % count), x // count
+
+
+@item_kernel
+def _count(bag: int, lane: int, lanes: int, ids: Array, offsets: Array, routing: Any, counts: Array) -> None:
+    firsts, blocks, uneven, buckets = routing
+    key, bags = _last_at_most(firsts, 0, len(firsts), bag), len(offsets) - 1
+    start, end = span(offsets, bag, len(ids))
+    for i in range(start, end):
+        counts[_route(ids[i], key, blocks, uneven, buckets)[0] * bags + bag] += 1
+
+
+@item_kernel
+def _scatter(
+    bag: int,
+    lane: int,
+    lanes: int,
+    ids: Array,
+    offsets: Array,
+    routing: Any,
+    cursors: Array,
+    keep: int,
+    out: Array,
+    positions: Array,
+    destinations: Array,
+) -> None:
+    firsts, blocks, uneven, buckets = routing
+    key, bags = _last_at_most(firsts, 0, len(firsts), bag), len(offsets) - 1
+    start, end = span(offsets, bag, len(ids))
+    for i in range(start, end):
+        bucket, local = _route(ids[i], key, blocks, uneven, buckets)
+        to = int(cursors[bucket * bags + bag])
+        cursors[bucket * bags + bag] = to + 1
+        if 0 <= to < len(out):
+            out[to] = np.uint64(ids[i]) if keep else local
+            if len(positions) > 0:
+                positions[to] = i - start
+            if len(destinations) > 0:
+                destinations[i] = to
+
+
+@item_kernel
+def _follow(
+    i: int, lane: int, lanes: int, source: Array, width: int, destinations: Array, out: Array
+) -> None:
+    for word in range(width):
+        out[int(destinations[i]) * width + word] = source[i * width + word]
+
+
+def _as_blocks(block_sizes: Any, buckets: int) -> np.ndarray:
+    blocks = as_array(block_sizes, "block_sizes")
+    if device_of(blocks) is not CPU:
+        raise ValueError("block_sizes must be on the host: pass a list or a NumPy array")
+    blocks = as_integers(blocks, "block_sizes", 2 if blocks.ndim == 2 else 1)
+    if blocks.ndim == 1:
+        if (blocks < 0).any():
+            raise ValueError(f"block_sizes must not be negative, got {blocks.min()}")
+    elif blocks.shape[1] != buckets + 1 or blocks[:, 0].any() or (blocks[:, 1:] < blocks[:, :-1]).any():
+        raise ValueError(
+            f"2-D block_sizes needs {buckets + 1} boundaries per key, rising from 0; got {blocks}"
+        )
+    return blocks
+
+
+def block_bucketize(
+    lengths: Any,
+    indices: Any,
+    block_sizes: Any,
+    num_buckets: int,
+    weights: Any = None,
+    *,
+    stride_per_key: Iterable[int] | None = None,
+    keep_original_indices: bool = False,
+    return_positions: bool = False,
+    return_permute: bool = False,
+) -> Bucketized:
+    """Split every bag among `num_buckets` buckets, keeping the order within a bag.
+
+    With S = `block_sizes[key]`, an id x below `S * num_buckets` goes to bucket `x // S` as `x % S`.
+    Any other id, read as unsigned, goes to bucket `x % num_buckets` as `x // num_buckets`. For uneven
+    blocks, give each key a row of `num_buckets + 1` boundaries. Nothing is read from the device.
+
+    >>> block_bucketize([3, 2], [7, 1, 13, 5, 2], [5], 2)[:2]
+    (array([1, 1, 2, 1]), array([1, 2, 2, 6, 0]))
+    """
+    device = shared_device(lengths=lengths, indices=indices, weights=weights)
+    buckets = as_size(num_buckets, "num_buckets", 1)
+    blocks = _as_blocks(block_sizes, buckets)
+    lengths, ids = as_integers(lengths, "lengths"), as_array(indices, "indices")
+    if ids.dtype.kind != "u" or ids.itemsize < 4 or ids.ndim != 1:
+        ids = as_integers(ids, "indices")
+    total, bags = len(ids), len(lengths)
+    firsts = np.array([0, *accumulate(as_strides(len(blocks), bags, stride_per_key))][:-1], INT64)
+    if device_of(lengths) is CPU:
+        check_lengths(lengths, total)
+    if weights is not None:
+        weights = device.contiguous(place(as_weights(weights, total), device, "weights"))
+    lengths, ids = place(lengths, device, "lengths"), device.contiguous(place(ids, device, "indices"))
+
+    xp, unsigned = device.xp, np.dtype(f"u{ids.itemsize}")
+    routing = (*device.put_together([firsts, blocks.ravel()], [INT64, np.uint64]), blocks.ndim - 1, buckets)
+    inputs = (ids.view(unsigned), scan(device, lengths), routing)
+    counts, out = xp.zeros(buckets * bags, lengths.dtype), xp.zeros(total, ids.dtype)
+    positions = xp.zeros(total if return_positions else 0, INT64)
+    destinations = xp.zeros(total if return_permute or weights is not None else 0, INT64)
+    device.launch(_count, bags, *inputs, counts, work=32 * total)
+    outputs = (int(keep_original_indices), out.view(unsigned), positions, destinations)
+    device.launch(_scatter, bags, *inputs, scan(device, counts), *outputs, work=32 * total)
+    if weights is not None:
+        source, weights = weights, xp.zeros(total, weights.dtype)
+        width = max(1, source.itemsize // 8)
+        device.launch(_follow, total, words(source), width, destinations, words(weights), work=16 * total)
+    return Bucketized(
+        counts,
+        out,
+        weights,
+        positions if return_positions else None,
+        destinations if return_permute else None,
+    )

@@ -1,0 +1,165 @@
+"""Index select on bare arrays, and its gradient."""
+
+import math
+from typing import Any
+
+from jagged._arguments import (
+    as_integers,
+    as_numbers,
+    as_size,
+    as_size_or_none,
+    as_weights,
+    place,
+    shared_device,
+)
+from jagged._ops import faults, layout
+from jagged._ops.copying import scan
+from jagged._ops.layout import Bags
+from jagged._ops.segments import sum_dtype, sum_result
+from jagged._ops.select import as_samples, locate, select
+from jagged.backend.cuda import lanes_for
+from jagged.backend.devices import CPU, Device, device_of
+from jagged.backend.dtypes import Array
+from jagged.backend.kernels import item_kernel
+
+
+def _layout(device: Device, lengths: Any, offsets: Any, total: int | None) -> tuple[Array | None, Array]:
+    """Lengths and offsets on `device`.
+
+    Given offsets, only their ends are checked here, and the selected bags by the kernel:
+    a mini-batch must not cost a pass over the dataset.
+    """
+    if lengths is not None:
+        lengths = as_integers(lengths, "lengths")
+    if offsets is not None:
+        offsets = layout.as_offsets(offsets)
+        if lengths is not None and len(offsets) != len(lengths) + 1:
+            raise ValueError(f"{len(lengths)} lengths need {len(lengths) + 1} offsets, got {len(offsets)}")
+        if device_of(offsets) is CPU:
+            layout.check_ends(offsets, int(offsets[-1]) if total is None else total)
+    elif lengths is None:
+        raise ValueError("give lengths or offsets, to cut the values into bags")
+    else:
+        if device_of(lengths) is CPU and total is not None:
+            layout.check_lengths(lengths, total)
+        offsets = layout.offsets_from_lengths(lengths)
+    return None if lengths is None else place(lengths, device, "lengths"), place(offsets, device, "offsets")
+
+
+def _shape(offsets: Array, batch_size: Any) -> tuple[int, int]:
+    """Keys and samples."""
+    stride, bags = as_size(batch_size, "batch_size"), len(offsets) - 1
+    if bags % stride if stride else bags:
+        raise ValueError(f"there are {bags} bags, which is not a multiple of batch_size {stride}")
+    return bags // max(stride, 1), stride
+
+
+def keyed_jagged_index_select(
+    values: Any,
+    lengths: Any,
+    offsets: Any,
+    indices: Any,
+    batch_size: int,
+    weights: Any = None,
+    selected_lengths_sum: int | None = None,
+) -> tuple[Array, Array, Array | None]:
+    """The samples `indices` of every key, as `(values, lengths, weights or None)`.
+
+    One of `lengths` and `offsets` may be None. With `selected_lengths_sum`, the number of values in
+    the result, nothing is read from the device.
+
+    >>> keyed_jagged_index_select([10, 11, 12, 13], [2, 0, 1, 1], None, [1, 0], batch_size=2)
+    (array([10, 11, 13, 12]), array([0, 2, 1, 1]), None)
+    """
+    device = shared_device(values=values, lengths=lengths, offsets=offsets, weights=weights)
+    size = as_size_or_none(selected_lengths_sum, "selected_lengths_sum")
+    values = place(as_numbers(values, "values", (1, 2)), device, "values")
+    if weights is not None:
+        weights = place(as_weights(weights, len(values)), device, "weights")
+    lengths, offsets = _layout(device, lengths, offsets, len(values))
+    keys, stride = _shape(offsets, batch_size)
+    bags = Bags(device, values, weights, lengths, offsets)
+    chosen = select(bags, keys, stride, as_samples(indices, stride, device), size)
+    return chosen.values, chosen.lengths, chosen.weights
+
+
+@item_kernel
+def _add_back(
+    item: int,
+    lane: int,
+    lanes: int,
+    grad: Array,
+    width: int,
+    indices: Array,
+    order: Array,
+    starts: Array,
+    offsets: Array,
+    out: Array,
+) -> None:
+    """`order` groups the copies of a sample. The first copy's item adds them all, in a fixed order."""
+    count = len(order)
+    base = item // count * count
+    place = item - base
+    sample = indices[order[place]]
+    if place > 0 and indices[order[place - 1]] == sample:
+        return
+    target = out[int(starts[base + order[place]]) * width :]
+    while place < count and indices[order[place]] == sample:
+        bag = base + int(order[place])
+        source = grad[int(offsets[bag]) * width : int(offsets[bag + 1]) * width]
+        for i in range(lane, min(len(source), len(target)), lanes):
+            target[i] += source[i]
+        place += 1
+
+
+def keyed_jagged_index_select_backward(
+    grad: Any, lengths: Any, offsets: Any, indices: Any, batch_size: int, num_values: int | None = None
+) -> Array:
+    """The gradient of `keyed_jagged_index_select` with respect to its values, or to its weights.
+
+    `grad` takes the place of `values`; the rest is as in the forward call. With `num_values`, the
+    number of values that call took, nothing is read from the device.
+
+    >>> keyed_jagged_index_select_backward([1.0, 2.0, 3.0, 4.0], [2, 1], None, [0, 0], batch_size=2)
+    array([4., 6., 0.])
+    """
+    device = shared_device(grad=grad, lengths=lengths, offsets=offsets)
+    total = as_size_or_none(num_values, "num_values")
+    grad = place(as_numbers(grad, "grad", (1, 2)), device, "grad")
+    wide = device.contiguous(grad, sum_dtype(grad.dtype, "grad"))
+    lengths, offsets = _layout(device, lengths, offsets, total)
+    keys, stride = _shape(offsets, batch_size)
+    indices = as_samples(indices, stride, device)
+    waits = total is None or device is CPU
+    total = layout.count_values(offsets, total)
+
+    starts, chosen, fault = locate(Bags(device, None, None, lengths, offsets), total, keys, stride, indices)
+    grad_offsets = scan(device, chosen)
+    if waits and (size := faults.read(grad_offsets[-1:], fault)[0]) != len(grad):
+        raise ValueError(f"grad has {len(grad)} values, but the selection has {size}")
+    order = indices.argsort(kind="stable") if device is CPU else device.xp.argsort(indices)
+    out, width = device.xp.zeros((total, *grad.shape[1:]), wide.dtype), math.prod(grad.shape[1:])
+    arguments = (wide.ravel(), width, indices, order, starts, grad_offsets, out.ravel())
+    lanes = lanes_for(wide.size / max(1, len(starts)))
+    device.launch(_add_back, len(starts), *arguments, lanes=lanes, work=3 * wide.nbytes)
+    return sum_result(out, grad.dtype)
+
+
+def jagged_index_select(
+    values: Any, lengths: Any, indices: Any, selected_lengths_sum: int | None = None
+) -> tuple[Array, Array]:
+    """The bags `indices` of 1-D or `(N, D)` values, as `(values, lengths)`.
+
+    >>> jagged_index_select([[1, 2], [3, 4], [5, 6]], [2, 1], [1])
+    (array([[5, 6]]), array([1]))
+    """
+    return keyed_jagged_index_select(
+        values, lengths, None, indices, len(lengths), None, selected_lengths_sum
+    )[:2]
+
+
+def jagged_index_select_backward(
+    grad: Any, lengths: Any, indices: Any, num_values: int | None = None
+) -> Array:
+    """The gradient of `jagged_index_select` with respect to its values."""
+    return keyed_jagged_index_select_backward(grad, lengths, None, indices, len(lengths), num_values)

@@ -1,0 +1,83 @@
+"""Joining, reordering and trimming bags."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jagged._ops import faults
+from jagged._ops.copying import gather
+from jagged._ops.layout import Bags
+from jagged.backend.devices import CPU, Device
+from jagged.backend.dtypes import INT64, Array
+
+Span = tuple[int, int]
+
+
+def concatenate(device: Device, arrays: Sequence[Array], name: str) -> Array:
+    """Arrays end to end, in a dtype that changes no integer. Empty arrays have no say in it."""
+    filled = [array for array in arrays if len(array)] or arrays[:1]
+    if len(shapes := {array.shape[1:] for array in filled}) > 1:
+        raise ValueError(f"cannot join {name} whose rows have the shapes {sorted(shapes)}")
+    dtypes = {array.dtype for array in filled}
+    if len(dtypes) > 1:
+        # NumPy knows no common dtype for float16 and bfloat16.
+        common = np.result_type(*(np.float32 if dtype.kind == "V" else dtype for dtype in dtypes))
+        if name != "weights" and common.kind not in "iu" and any(dtype.kind in "iu" for dtype in dtypes):
+            raise TypeError(
+                f"joining {name} of dtypes {sorted(map(str, dtypes))} would turn integers into floats; "
+                "convert them to one dtype first"
+            )
+        filled = [array.astype(common) for array in filled]
+    return device.xp.concatenate(filled)
+
+
+def join(parts: Sequence[Bags]) -> Bags:
+    """The bags of all parts, in order. Every part has its lengths."""
+    device = parts[0].device
+    if any(part.device is not device for part in parts):
+        raise ValueError("cannot join tensors on cpu and cuda; move them to one device with .to()")
+    weights = [part.weights for part in parts if part.weights is not None]
+    if weights and any(part.weights is None and len(part.values) for part in parts):
+        raise ValueError("cannot join tensors with weights and without; give the others weights of 1")
+    return Bags(
+        device,
+        concatenate(device, [part.values for part in parts], "values"),
+        concatenate(device, weights, "weights") if weights else None,
+        concatenate(device, [part.lengths for part in parts], "lengths"),
+        None,
+        faults.merge_faults(device, [part.fault for part in parts]),
+    )
+
+
+def _pieces(device: Device, array: Array, spans: Sequence[Span]) -> Array:
+    return device.xp.concatenate([array[start:end] for start, end in spans or [(0, 0)]])
+
+
+def reorder(
+    bags: Bags, bag_spans: Sequence[Span], value_spans: Sequence[Span] | None, size: int | None
+) -> Bags:
+    """Whole ranges of bags in a new order. `value_spans`, where their values lie, is needed on the host."""
+    device = bags.device
+    lengths = _pieces(device, bags.lengths, bag_spans)
+    if value_spans is not None:
+        true = sum(end - start for start, end in value_spans)
+        if size not in (None, true):
+            raise ValueError(f"permuted_lengths_sum is {size}, but the result has {true} values")
+        size = true
+        if device is CPU:
+            weights = None if bags.weights is None else _pieces(device, bags.weights, value_spans)
+            return Bags(device, _pieces(device, bags.values, value_spans), weights, lengths, None)
+    starts = device.contiguous(_pieces(device, bags.offsets, bag_spans), INT64)
+    return gather(bags, starts, lengths, faults.new_fault(device, bags.fault), size, "permuted_lengths_sum")
+
+
+def keep_last(bags: Bags, limits: Sequence[tuple[Span, int]], size: int | None) -> Bags:
+    """The tail of each bag. `limits` covers all bags: a range of them, and the most that each keeps."""
+    device, lengths, offsets = bags.device, bags.lengths, bags.offsets
+    assert lengths is not None and offsets is not None
+    most = int(np.iinfo(lengths.dtype).max)
+    kept = device.xp.concatenate(
+        [device.xp.minimum(lengths[first:end], min(n, most)) for (first, end), n in limits]
+    )
+    starts = device.contiguous(offsets[1:] - kept, INT64)
+    return gather(bags, starts, kept, faults.new_fault(device, bags.fault), size, "kept_lengths_sum")

@@ -1,0 +1,36 @@
+"""Ids and offsets in one dtype, as other libraries' kernels want them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jagged._ops import faults
+from jagged._ops.layout import Bags
+from jagged.backend.devices import to_host
+from jagged.backend.dtypes import Array
+
+
+def unwrap(bags: Bags, index_dtype: Any, describe: Callable[[int], str]) -> tuple[Array, Array]:
+    device, values = bags.device, bags.values
+    if values.dtype.kind not in "iu":
+        raise TypeError(f"unwrap needs integer values, got dtype {values.dtype}")
+    dtype = np.dtype(values.dtype if index_dtype is None else index_dtype).newbyteorder("=")
+    if dtype.kind not in "iu":
+        raise TypeError(f"index_dtype must be an integer dtype, got {dtype}")
+    dtype, limits = np.dtype(dtype.name), np.iinfo(dtype)
+    if len(values) > limits.max:
+        raise OverflowError(
+            f"the last offset, {len(values)}, is over {dtype}'s limit of {limits.max}; widen index_dtype"
+        )
+    if len(values) and not np.can_cast(values.dtype, dtype):
+        extremes = faults.read(device.xp.stack([values.min(), values.max()]), bags.fault)
+        for value in extremes:
+            value = value % 2**64 if values.dtype.kind == "u" else value  # the read is signed
+            if not limits.min <= value <= limits.max:
+                position = (to_host(values) == value).argmax()
+                bag = int(np.searchsorted(to_host(bags.offsets), position, "right")) - 1
+                raise OverflowError(
+                    f"{describe(bag)} holds {value}, outside {dtype}'s range of {limits.min} to {limits.max}"
+                )
+    return device.contiguous(values, dtype), device.contiguous(bags.offsets, dtype)
