@@ -175,6 +175,8 @@ class Vocabulary:
         target = Path(path).resolve()
         if not target.parent.is_dir():
             raise FileNotFoundError(f"cannot save to {path}: the folder {target.parent} does not exist")
+        if target.exists() and not target.is_file():
+            raise FileExistsError(f"cannot save to {path}: it exists, and is not a regular file")
         scratch = target.with_name(f".{secrets.token_hex(8)}.tmp")
         try:
             with open(scratch, "xb") as file:

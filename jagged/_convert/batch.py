@@ -20,20 +20,7 @@ def from_columns(
     named: Sequence[tuple[Any, Any]], weights: Mapping[str, Any] | None, encoders: Encoders | None
 ) -> Arguments:
     """Every column is a key, but for those that `weights` names."""
-    weights = _by_key("weights", weights, [name for name, _ in named])
-    used = {source for source in weights.values() if isinstance(source, str)}
-    by_name = dict(named)
-    if unknown := used - by_name.keys():
-        raise KeyError(f"weights names the column {min(unknown)!r}, which is not among {list(by_name)}")
-    keys, columns = _read([(name, data) for name, data in named if name not in used], encoders)
-
-    def read_weights(key: str, source: Any) -> Column:
-        if isinstance(source, str):
-            return read_column(f"column {source!r}", by_name[source])
-        return read_column(f"weights[{key!r}]", source)
-
-    sources = {key: read_weights(key, source) for key, source in _by_key("weights", weights, keys).items()}
-    return assemble(keys, columns, [sources.get(key) for key in keys])
+    return assemble(*_read(named, weights, encoders))
 
 
 def from_pairs(
@@ -52,13 +39,13 @@ def from_pairs(
             f"{count:,} samples pass the limit of {MAX_BATCH:,}; number them from 0, as pandas.factorize does"
         )
     owners = owners.astype(np.int64, copy=False)
-    keys, columns = _read(frame_columns(ids), encoders)
+    named = frame_columns(ids)
     if weights is not None and not isinstance(weights, Mapping):
-        weights = dict.fromkeys(keys, weights)
-    weights = _by_key("weights", weights, keys)
+        weights = {name: weights for name, _ in named if not isinstance(weights, str) or name != weights}
+    keys, columns, sources = _read(named, weights, encoders)
     order = None if (owners[1:] >= owners[:-1]).all() else np.argsort(owners, kind="stable")
     grouped, grouped_weights = [], []
-    for key, column in zip(keys, columns):
+    for column, source in zip(columns, sources):
         if column.samples != len(owners):
             raise ValueError(f"{column.label} has {column.samples} lines, but samples has {len(owners)}")
         per_line = column.values_per_sample()
@@ -66,8 +53,7 @@ def from_pairs(
         lengths = np.bincount(owners, per_line, count).astype(np.int64)
         grouped.append(Column(column.label, column.values[picks], lengths=lengths))
         weight = None
-        if key in weights:
-            source = read_column(f"weights[{key!r}]", weights[key])
+        if source is not None:
             weight = Column(source.label, _aligned(source, column)[picks], lengths=lengths)
         grouped_weights.append(weight)
     return assemble(keys, grouped, grouped_weights)
@@ -98,7 +84,8 @@ def assemble(keys: list[str], columns: Sequence[Column], weights: Sequence[Colum
     for column in columns:
         if column.samples != columns[0].samples:
             raise ValueError(
-                f"{column.label} has {column.samples} samples, but {columns[0].label} has {columns[0].samples}"
+                f"{column.label} has {column.samples} samples, "
+                f"but {columns[0].label} has {columns[0].samples}"
             )
     arguments = {
         "keys": keys,
@@ -132,14 +119,28 @@ def _by_key(argument: str, mapping: Mapping[str, Any] | None, keys: list[str]) -
     return mapping
 
 
-def _read(named: Sequence[tuple[Any, Any]], encoders: Encoders | None) -> tuple[list[str], list[Column]]:
-    keys = checked_keys([name for name, _ in named])
+def _read(
+    named: Sequence[tuple[Any, Any]], weights: Mapping[str, Any] | None, encoders: Encoders | None
+) -> tuple[list[str], list[Column], list[Column | None]]:
+    """The keys, their ids and their weights."""
+    by_name = dict(named)
+    weights = _by_key("weights", weights, list(by_name))
+    used = {source for source in weights.values() if isinstance(source, str)}
+    if unknown := used - by_name.keys():
+        raise KeyError(f"weights names the column {min(unknown)!r}, which is not among {list(by_name)}")
+    keys = checked_keys([name for name, _ in named if name not in used])
     encoders = _by_key("encoders", encoders, keys)
-    columns = [read_column(f"column {name!r}", data) for name, data in named]
+    columns = [read_column(f"column {name!r}", data) for name, data in named if name not in used]
     # Lists declared as floats, with no ids beside them, are data rather than ids gone astray.
-    if not encoders and all(column.declared and column.holds_floats() for column in columns):
-        return keys, columns
-    return keys, [_encoded(key, column.as_ids(), encoders) for key, column in zip(keys, columns)]
+    if encoders or not all(column.declared and column.holds_floats() for column in columns):
+        columns = [_encoded(key, column.as_ids(), encoders) for key, column in zip(keys, columns)]
+    sources = {}
+    for key, source in _by_key("weights", weights, keys).items():
+        if isinstance(source, str):
+            sources[key] = read_column(f"column {source!r}", by_name[source])
+        else:
+            sources[key] = read_column(f"weights[{key!r}]", source)
+    return keys, columns, [sources.get(key) for key in keys]
 
 
 def _encoded(key: str, column: Column, encoders: Encoders) -> Column:

@@ -51,7 +51,7 @@ def read_column(label: str, data: Any) -> Column:
         raise TypeError(f"{label} is a sparse matrix; use KeyedJaggedTensor.from_scipy")
     if hasattr(data, "__array__"):
         return _read_numpy(label, np.asanyarray(data))
-    if isinstance(data, str | bytes) or not isinstance(data, Iterable):
+    if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
         raise TypeError(f"{label} must be a sequence or an array, got {type(data).__name__}")
     return read_objects(label, list(data))
 
@@ -109,9 +109,10 @@ def _read_polars(label: str, series: Any) -> Column:
             raise too_deep(label)
         lists = series.arr.to_list() if isinstance(series.dtype, pl.Array) else series
         lengths = lists.list.len().fill_null(0)
-        if not (lengths > 0).all():  # some versions explode an empty list into a null
-            lists = lists.filter(lengths > 0)
-        entries = lists.explode() if len(lists) else pl.Series([], dtype=series.dtype.inner)
+        try:
+            entries = lists.explode(empty_as_null=False, keep_nulls=False)
+        except TypeError:  # older Polars always explodes an empty list into a null
+            entries = lists.filter(lengths > 0).explode().head(lengths.sum())
         return replace(_read_polars(label, entries), lengths=lengths.to_numpy(), declared=True)
     present = None
     if series.null_count():

@@ -48,7 +48,7 @@ def to_torchrec(batch: Any) -> Any:
     def tensor(array: Any) -> Any:
         if array is None:
             return None
-        array = np.require(array, array.dtype.newbyteorder("="), "CAW")  # no tensor is read-only
+        array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])  # no tensor is read-only
         if array.dtype == BFLOAT16:
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
