@@ -10,6 +10,7 @@ import numpy as np
 from jagged._convert.column import Column
 from jagged._convert.sources import frame_columns, read_column
 from jagged._convert.strings import Strings, offsets_of
+from jagged._jagged_tensor import JaggedTensor
 from jagged.backend.dtypes import MAX_BATCH
 
 Encoders = Mapping[str, Callable[[Any], Any]]
@@ -74,9 +75,7 @@ def from_padded(arrays: Any, padding_value: Any, weights: Mapping[str, Any] | No
             raise ValueError(f"{column.label} must be 2-D, with a row for each sample; it is 1-D")
         with np.errstate(over="ignore"):
             columns.append(column.keeping(column.values != padding_value).as_ids())
-    weights = _by_key("weights", weights, keys)
-    sources = {key: read_column(f"weights[{key!r}]", source) for key, source in weights.items()}
-    return assemble(keys, columns, [sources.get(key) for key in keys])
+    return assemble(keys, columns, _read_weights(keys, arrays, weights))
 
 
 def assemble(keys: list[str], columns: Sequence[Column], weights: Sequence[Column | None]) -> Arguments:
@@ -126,21 +125,31 @@ def _read(
     by_name = dict(named)
     weights = _by_key("weights", weights, list(by_name))
     used = {source for source in weights.values() if isinstance(source, str)}
-    if unknown := used - by_name.keys():
-        raise KeyError(f"weights names the column {min(unknown)!r}, which is not among {list(by_name)}")
     keys = checked_keys([name for name, _ in named if name not in used])
     encoders = _by_key("encoders", encoders, keys)
     columns = [read_column(f"column {name!r}", data) for name, data in named if name not in used]
     # Lists declared as floats, with no ids beside them, are data rather than ids gone astray.
     if encoders or not all(column.declared and column.holds_floats() for column in columns):
         columns = [_encoded(key, column.as_ids(), encoders) for key, column in zip(keys, columns)]
-    sources = {}
-    for key, source in _by_key("weights", weights, keys).items():
+    return keys, columns, _read_weights(keys, by_name, weights)
+
+
+def _read_weights(
+    keys: list[str], by_name: Mapping[str, Any], weights: Mapping[str, Any] | None
+) -> list[Column | None]:
+    weights = _by_key("weights", weights, keys)
+
+    def read(key: str) -> Column | None:
+        source, ids = weights.get(key), by_name[key]
         if isinstance(source, str):
-            sources[key] = read_column(f"column {source!r}", by_name[source])
-        else:
-            sources[key] = read_column(f"weights[{key!r}]", source)
-    return keys, columns, [sources.get(key) for key in keys]
+            if source not in by_name:
+                raise KeyError(f"weights names the column {source!r}, which is not among {list(by_name)}")
+            return read_column(f"column {source!r}", by_name[source])
+        if source is None and isinstance(ids, JaggedTensor) and ids.weights_or_none() is not None:
+            source = JaggedTensor(ids.weights(), lengths=ids.lengths())
+        return None if source is None else read_column(f"weights[{key!r}]", source)
+
+    return [read(key) for key in keys]
 
 
 def _encoded(key: str, column: Column, encoders: Encoders) -> Column:

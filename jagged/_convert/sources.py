@@ -11,6 +11,7 @@ from jagged._convert.arrow import arrow_columns, read_arrow
 from jagged._convert.column import Column, is_a, mask_or_none, not_ids, numbers, too_deep
 from jagged._convert.objects import read_objects
 from jagged._convert.strings import Strings, offsets_of
+from jagged._jagged_tensor import JaggedTensor
 from jagged.backend.devices import CPU, device_of
 
 
@@ -37,6 +38,10 @@ def read_column(label: str, data: Any) -> Column:
     """`data`, which has a scalar or a list for each sample, as a Column."""
     if isinstance(data, Strings):
         return Column(label, data)
+    if isinstance(data, JaggedTensor):
+        if data.values().ndim > 1:
+            raise too_deep(label)
+        return replace(read_column(label, data.values()), lengths=data.lengths(), declared=True)
     if is_a(data, "pyarrow", "Array", "ChunkedArray"):
         return read_arrow(label, data)
     if is_a(data, "pandas", "Series", "Index") or is_a(data, "pandas.api.extensions", "ExtensionArray"):

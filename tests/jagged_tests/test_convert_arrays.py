@@ -38,6 +38,13 @@ def test_pairs_with_lists_strings_and_shared_weights():
     assert from_pairs([], {"a": []}).to_lists() == {"a": []}
 
 
+def test_weighted_baskets_join_other_columns():
+    baskets = from_pairs([1, 0, 1], {"a": [50, 60, 70]}, weights=[2, 3, 4])["a"]
+    batch = KeyedJaggedTensor.from_frame({"b": [None, 9], "a": baskets}, encoders={"a": Vocabulary(baskets)})
+    assert batch.to_lists() == {"b": [[], [9]], "a": [[1], [2, 3]]}
+    assert batch.weights().tolist() == [1, 3, 2, 4]
+
+
 @pytest.mark.parametrize(
     ("samples", "settings", "error", "message"),
     [
