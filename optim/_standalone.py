@@ -73,15 +73,9 @@ def prepare_step(
     kernel = _step_kernel(how, Dense.on(device.name, "float32", 4 * dim, device.address(values)))
     table = tuple(map(np.int64, _fusion.describe_table(device, weights, state, seed)))
 
-    def launch(ids: Array) -> None:
-        arguments = (ids, device.address(values), table, step, rule.numbers)
-        device.launch(kernel, len(ids), *arguments, lanes=how.shape.lanes, work=3 * values.nbytes)
-
-    if device is CPU:
-        nowhere = np.array([-1])
-        nowhere.flags.writeable = False
-        launch(nowhere)  # compiles, so that an interrupt cannot fall between two tables' writes
-    return functools.partial(launch, gradient.rows)
+    arguments = (gradient.rows, device.address(values), table, step, rule.numbers)
+    device.compile(kernel, *arguments, lanes=how.shape.lanes)
+    return lambda: device.launch(kernel, len(ids), *arguments, lanes=how.shape.lanes, work=3 * values.nbytes)
 
 
 def _check_in_place(array: Any, name: str, dtypes: list[np.dtype]) -> None:

@@ -148,3 +148,8 @@ class CupyCuda(Cuda):
             blocks = min(-(-items * lanes // _BLOCK), _MAX_BLOCKS)
             stream = self._stream(self._cupy.cuda.get_current_stream().ptr)
             grid_kernel(kernel, lanes)[blocks, _BLOCK, stream](items, arguments)
+
+    def compile(self, kernel: ItemKernel, *arguments: Any, lanes: int = 1) -> None:
+        compiled = grid_kernel(kernel, lanes)
+        if not compiled.overloads:
+            compiled[1, _BLOCK](0, arguments)  # no items: it touches no memory

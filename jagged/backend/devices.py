@@ -58,6 +58,10 @@ class Device(abc.ABC):
         arrays of this device, integers, `np.float32` scalars and tuples of those.
         """
 
+    @abc.abstractmethod
+    def compile(self, kernel: ItemKernel, *arguments: Any, lanes: int = 1) -> None:
+        """Build `kernel` for such arguments now, so that a later launch cannot fail half-way."""
+
 
 class Cpu(Device):
     name = "cpu"
@@ -89,6 +93,9 @@ class Cpu(Device):
             count = threads.threads_for(work)
             chunk = items if count == 1 else max(1, items // (16 * count))
             threads.run([(kernel.cpu_kernel, (np.zeros(1, np.int64), items, chunk, arguments))], count)
+
+    def compile(self, kernel: ItemKernel, *arguments: Any, lanes: int = 1) -> None:
+        kernel.cpu_kernel(0, 1, np.zeros(1, np.int64), 0, 1, arguments)
 
 
 CPU = Cpu()

@@ -61,3 +61,6 @@ class SimulatedCuda(Cuda):
             with self._one_launch:
                 interpreter.MAILBOXES.clear()
                 grid_kernel(kernel, lanes)[1, min(items, _GROUPS) * lanes](items, unwrap(arguments))
+
+    def compile(self, kernel: ItemKernel, *arguments: Any, lanes: int = 1) -> None:
+        unwrap(arguments)  # there is nothing to build, but host arrays are refused all the same

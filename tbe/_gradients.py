@@ -1,0 +1,29 @@
+"""The gradients of a collection's tables."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from optim import SparseGradient
+
+
+class Gradients(dict[str, SparseGradient]):
+    """A `SparseGradient` by table name. Add them to accumulate micro-batches; scale them with `*`."""
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to __rmul__
+
+    def __add__(self, other: Any) -> "Gradients":
+        if isinstance(other, int) and other == 0:  # where the built-in sum starts
+            return Gradients(self)
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        both = {name: self[name] + other[name] for name in self if name in other}
+        return Gradients({**self, **other, **both})
+
+    def __mul__(self, factor: Any) -> "Gradients":
+        if not isinstance(factor, numbers.Real):
+            return NotImplemented
+        return Gradients({name: gradient * factor for name, gradient in self.items()})
+
+    __radd__ = __add__
+    __rmul__ = __mul__

@@ -1,0 +1,106 @@
+"""The lookup: sum each bag's rows in vector registers, asking for later rows ahead of time."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numba import uint64
+
+from jagged.backend import rows, threads
+from jagged.backend.devices import CPU
+from jagged.backend.dtypes import Array
+from jagged.backend.formats import Dense, Format
+from jagged.backend.kernels import claim, cpu_kernel
+from jagged.backend.primitives import atomic_add
+from jagged.backend.rows import RowShape
+from tbe._batch import Batch
+from tbe._fields import (
+    ADDRESS,
+    BAD_IDS,
+    BAGS,
+    FIRST_BAG,
+    MEAN,
+    PADDING,
+    POOLING,
+    ROWS,
+    START,
+    STRIDE,
+    bag_bounds,
+)
+from tbe._plan import Plan
+
+_ONE = np.float32(1)
+_BYTES_PER_CLAIM = 1 << 18
+
+
+def ids_ahead(row_bytes: int) -> int:
+    """How far to prefetch: enough to hide memory's latency, and little enough to stay in L1."""
+    return max(8, min(32, 8192 // row_bytes))
+
+
+@functools.cache
+def _kernel(shape: RowShape, table_rows: Format, output: Dense, maximum: bool) -> Any:
+    row_bytes, itemsize = table_rows.row_bytes(shape.dim), output.itemsize
+    new_row, prefetch_row = rows.new_row(shape), rows.prefetch_row(row_bytes)
+    add_row, max_row = rows.add_row(shape, table_rows), rows.max_row(shape, table_rows)
+    divide_row, store_row = rows.divide_row(shape), rows.store_row(shape, output)
+    ahead, ids_per_claim = ids_ahead(row_bytes), _BYTES_PER_CLAIM // max(row_bytes, 64)
+
+    def pool_bags(
+        thread: int, threads: int, first: int, count: int, claims: Array, features: Array,
+        ids: Array, offsets: Array, weights: Array, out: int, status: Array,
+    ) -> None:  # fmt: skip
+        bad = 0
+        for turn in range(count):
+            # Threads start on different features, so that a table's hot rows stay in one core's cache.
+            f = first + (turn + thread * count // threads) % count
+            table, limit, padding = features[f, ADDRESS], features[f, ROWS], features[f, PADDING]
+            first_bag, bags, mean = features[f, FIRST_BAG], features[f, BAGS], features[f, POOLING] == MEAN
+            block, stride = out + features[f, START] * itemsize, features[f, STRIDE] * itemsize
+            size = offsets[first_bag + bags] - offsets[first_bag] + bags
+            chunk = max(1, min(bags, bags * ids_per_claim // max(size, 1)))
+
+            begin = claim(claims, f) * chunk
+            while begin < bags:
+                for sample in range(begin, min(begin + chunk, bags)):
+                    start, stop = bag_bounds(offsets, first_bag + sample, ids, status)
+                    total, pooled = new_row(), 0
+                    for i in range(start, stop):
+                        prefetch_row(table + ids[uint64(min(i + ahead, len(ids) - 1))] * row_bytes)
+                        row = ids[uint64(i)]
+                        if uint64(row) >= uint64(limit):
+                            bad += 1
+                        elif row != padding:
+                            if maximum:
+                                max_row(total, table + row * row_bytes, pooled)
+                            else:
+                                add_row(
+                                    total,
+                                    table + row * row_bytes,
+                                    weights[uint64(i)] if len(weights) else _ONE,
+                                )
+                            pooled += 1
+                    if mean and pooled > 1:
+                        divide_row(total, np.float32(pooled))
+                    store_row(total, block + sample * stride)
+                begin = claim(claims, f) * chunk
+        if bad:
+            atomic_add(status, BAD_IDS, bad)
+
+    return cpu_kernel(pool_bags)
+
+
+def lookup(plan: Plan, batch: Batch, out: Array, status: Array) -> None:
+    """Fill `out`, with one kernel call per thread for each dim."""
+    kernels = plan.memo.get(out.dtype)
+    if kernels is None:
+        output = Dense.on("cpu", out.dtype.name)
+        kernels = plan.memo[out.dtype] = [
+            (_kernel(g.shape, g.rows, output, g.maximum), (g.features.start, len(g.features)))
+            for g in plan.lookups
+        ]
+    features = batch.layout.features
+    claims = np.zeros(len(features), np.int64)
+    arguments = (claims, features, batch.ids, batch.offsets, batch.weights, CPU.address(out), status)
+    calls = [(kernel, span + arguments) for kernel, span in kernels]
+    threads.run(calls, threads.threads_for(len(batch.ids) * plan.row_bytes + out.nbytes))

@@ -1,0 +1,97 @@
+"""The fused step: walk the sorted pairs, sum each row's run in registers, apply the rule once."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import uint64
+
+from jagged.backend import rows, threads
+from jagged.backend.devices import CPU
+from jagged.backend.dtypes import ROW_DTYPES, Array
+from jagged.backend.formats import Dense
+from jagged.backend.kernels import claim, cpu_kernel
+from optim import _fusion
+from optim._fusion import RowStep
+from tbe._batch import Batch
+from tbe._plan import Plan
+from tbe._step import Step
+from tbe.cpu.forward import ids_ahead
+from tbe.cpu.group import BEGIN, END, TABLE, Runs
+
+STOPS_ITSELF = False  # the host looks at the status before anything is written
+
+_ONE = np.float32(1)
+_BYTES_PER_CLAIM = 1 << 18
+_FORMATS = {dtype: Dense.on("cpu", name) for name, dtype in ROW_DTYPES.items()}
+
+
+@functools.cache
+def _kernel(how: RowStep, gradients: Dense, clamped: bool) -> Any:
+    shape, itemsize = how.shape, gradients.itemsize
+    new_row, add_gradient = rows.new_row(shape), rows.add_gradient(shape, gradients, clamped)
+    step_row, prefetch_step = _fusion.step_row(how), _fusion.prefetch_step(how)
+    prefetch_gradient = rows.prefetch_row(gradients.row_bytes(shape.dim))
+    ahead, chunk = ids_ahead(4 * shape.dim), _BYTES_PER_CLAIM // max(4 * shape.dim, 64)
+
+    def step_runs(
+        thread: int, threads: int, first: int, count: int, claims: Array, segments: Array, keys: Array, shift: int,
+        elements: Array, scales: Array, tables: Array, step: int, limit: float, gradient: int, numbers: Any,
+    ) -> None:  # fmt: skip
+        shift &= 63
+        mask = (1 << shift) - 1
+        for turn in range(count):
+            s = first + (turn + thread * count // threads) % count
+            table, begin, end = tables[segments[s, TABLE]], segments[s, BEGIN], segments[s, END]
+            i = begin + claim(claims, s) * chunk
+            while i < end:
+                stop = min(i + chunk, end)
+                # A run belongs to the chunk in which it starts.
+                while begin < i < stop and keys[uint64(i)] >> shift == keys[uint64(i - 1)] >> shift:
+                    i += 1
+                while i < stop:
+                    row, total = keys[uint64(i)] >> shift, new_row()
+                    while i < end and keys[uint64(i)] >> shift == row:
+                        later = keys[uint64(min(i + ahead, end - 1))]
+                        prefetch_step(table, later >> shift)
+                        source, later_source, scale = keys[uint64(i)] & mask, later & mask, _ONE
+                        if len(scales):
+                            scale, source = scales[uint64(source)], elements[uint64(source)]
+                            later_source = elements[uint64(later_source)]
+                        prefetch_gradient(gradient + later_source * itemsize)
+                        add_gradient(total, gradient + source * itemsize, scale, limit)
+                        i += 1
+                    step_row(total, table, row, step, numbers)
+                i = begin + claim(claims, s) * chunk
+
+    return cpu_kernel(step_runs)
+
+
+def prepare_update(plan: Plan, batch: Batch, runs: Runs, step: Step) -> Callable[[], None]:
+    """Compile what is missing, and return the function that writes."""
+    claims = np.zeros(len(runs.segments), np.int64)
+    shared = (
+        claims,
+        runs.segments,
+        runs.keys,
+        runs.shift,
+        runs.elements,
+        runs.scales,
+        step.tables,
+        step.count,
+    )
+    calls = []
+    for group, how, numbers, gradient in step.groups:
+        kernel = _kernel(how, _FORMATS[gradient.dtype], step.limit is not None)
+        first, end = runs.first_segments[group.tables.start], runs.first_segments[group.tables.stop]
+        arguments = (*shared, step.limit or 0.0, CPU.address(gradient), numbers)
+        if not kernel.overloads:
+            kernel(0, 1, 0, 0, *arguments)  # no segments: this only compiles
+        calls.append((kernel, (first, end - first, *arguments)))
+    count = threads.threads_for(2 * len(batch.ids) * plan.row_bytes)
+
+    def write(keep_alive: Step = step) -> None:
+        threads.run(calls, count)
+
+    return write
