@@ -1,0 +1,42 @@
+"""How contenders are timed, and how results are printed."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from benchmarks.workloads import BATCHES
+
+PAUSE = 0.03  # lets the previous contender's idle threads stop spinning
+
+
+def race(
+    contenders: dict[str, Callable[[int], object]],
+    rounds: int = 7,
+    seconds: float = 0.03,
+    pause: float = PAUSE,
+) -> dict[str, float]:
+    """The median seconds per call. Contenders alternate, and each is called with batch numbers in turn."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for call in contenders.values():
+        for batch in range(BATCHES):
+            call(batch)
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            time.sleep(pause)
+            call(BATCHES - 1)  # wakes the contender's threads
+            calls, start = 0, time.perf_counter()
+            while not calls or time.perf_counter() - start < seconds:
+                for batch in range(BATCHES):
+                    call(batch)
+                calls += BATCHES
+            times[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms"
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
