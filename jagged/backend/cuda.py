@@ -25,6 +25,7 @@ NON_BLOCKING = (
 
 WARP = 32
 _BLOCK = 128
+_LEGACY_DEFAULT_STREAM = 1
 _MAX_BLOCKS = 1 << 16
 _STAGING_BYTES = 64 << 20
 
@@ -143,13 +144,16 @@ class CupyCuda(Cuda):
     def address(self, array: Array) -> int:
         return array.data.ptr
 
+    def _current_stream(self) -> Any:
+        # Arrays reach the kernel by DLPack, which forbids 0 as the default stream's name.
+        return self._stream(self._cupy.cuda.get_current_stream().ptr or _LEGACY_DEFAULT_STREAM)
+
     def launch(self, kernel: ItemKernel, items: int, *arguments: Any, lanes: int = 1, work: int = 0) -> None:
         if items:  # a grid of no blocks is an invalid launch
             blocks = min(-(-items * lanes // _BLOCK), _MAX_BLOCKS)
-            stream = self._stream(self._cupy.cuda.get_current_stream().ptr)
-            grid_kernel(kernel, lanes)[blocks, _BLOCK, stream](items, arguments)
+            grid_kernel(kernel, lanes)[blocks, _BLOCK, self._current_stream()](items, arguments)
 
     def compile(self, kernel: ItemKernel, *arguments: Any, lanes: int = 1) -> None:
         compiled = grid_kernel(kernel, lanes)
         if not compiled.overloads:
-            compiled[1, _BLOCK](0, arguments)  # no items: it touches no memory
+            compiled[1, _BLOCK, self._current_stream()](0, arguments)  # no items: it touches no memory

@@ -1,0 +1,45 @@
+"""Run benchmarks, and write their tables into docs/performance.md.
+
+python -m benchmarks              the six workloads beside FBGEMM and PyTorch
+python -m benchmarks NAME ...     other sections; "all" is every one that needs no GPU
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+SECTIONS = [
+    "cpu",
+    "features",
+    "sweeps",
+    "pipeline",
+    "jagged_ops",
+    "quantized",
+    "larger_than_memory",
+    "sharded",
+]
+
+
+def main() -> None:
+    names = SECTIONS if sys.argv[1:] == ["all"] else sys.argv[1:] or ["cpu"]
+    if unknown := set(names) - {*SECTIONS, "gpu"}:
+        sys.exit(f"unknown benchmarks {sorted(unknown)}; choose from {[*SECTIONS, 'gpu']}")
+    page = ROOT / "docs" / "performance.md"
+    for name in names:
+        command = [sys.executable, "-m", f"benchmarks.{name}"]
+        if name == "sharded":
+            mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
+            command = [mpiexec, "-n", "2", *command]
+        result = subprocess.run(
+            command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout.strip()
+        print(result, end="\n\n")
+        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->)(.*)(?=<!-- end {name} -->)", page.read_text())
+        page.write_text(f"{before}\n{result}\n{after}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""The ```python blocks of each page run in order, as one script."""
+
+import re
+from importlib.util import find_spec
+
+import pytest
+from support import ROOT, run_python
+
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OPTIONAL = ("torch", "torchrec", "mpi4py", "fbgemm_gpu")
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path):
+    code = "\n".join(BLOCK.findall(page.read_text()))
+    missing = [
+        name for name in OPTIONAL if re.search(rf"(import|from) {name}\b", code) and not find_spec(name)
+    ]
+    if missing:
+        pytest.skip(f"needs {missing}")
+    run_python(f"import os; os.chdir({str(tmp_path)!r})\n{code}")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", BLOCK.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
