@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jagged._ops import faults
-from jagged._ops.faults import WRONG_SIZE
+from jagged._ops.faults import WRONG_SIZE, report
 from jagged._ops.layout import Bags, offsets_dtype, running_sum
 from jagged.backend.copies import copy_bytes, copy_line, prefetch_byte
 from jagged.backend.cuda import lanes_for
@@ -46,8 +46,7 @@ def _copy_runs(
     for i in range(lane, min(min(end, len(out)) - first, len(source) - start), lanes):
         out[first + i] = source[start + i]
     if run == len(starts) - 1 and end != len(out):
-        if fault[0] == 0:
-            fault[0] = WRONG_SIZE
+        report(fault, WRONG_SIZE)
         if end < len(out):
             for i in range(end + lane, len(out), lanes):
                 out[i] = 0

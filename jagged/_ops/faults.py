@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from jagged.backend.devices import CPU, Device, device_of, to_host
 from jagged.backend.dtypes import INT64, Array
+from jagged.backend.kernels import inline
 
 MALFORMED = 1
 BAD_SAMPLE = 2
@@ -26,8 +27,15 @@ _ERRORS = {
         "a size hint (such as selected_lengths_sum, or is_permutation=True) "
         "did not match the number of values in the result",
     ),
-    BAD_INVERSE: (IndexError, "inverse_indices names a bag that its key does not have"),
+    BAD_INVERSE: (ValueError, "inverse_indices names a bag that its key does not have"),
 }
+
+
+@inline
+def report(fault: Array, code: int) -> None:
+    """Set the flag from a kernel. An earlier fault stays, since it is the likely cause of this one."""
+    if fault[0] == 0:
+        fault[0] = code
 
 
 def raise_fault(code: int) -> NoReturn:

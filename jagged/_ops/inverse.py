@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jagged._arguments import as_integers, as_keys, place, position_of, read_only
-from jagged._ops.faults import BAD_INVERSE, BAD_SAMPLE, new_fault
+from jagged._ops.faults import BAD_INVERSE, BAD_SAMPLE, new_fault, report
 from jagged.backend.devices import CPU, Device, device_of
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import item_kernel
@@ -17,7 +17,7 @@ def _flag_outside(
     i: int, lane: int, lanes: int, inverse: Array, samples: int, strides: Array, fault: Array
 ) -> None:
     if not 0 <= inverse[i] < strides[i // samples]:
-        fault[0] = BAD_INVERSE
+        report(fault, BAD_INVERSE)
 
 
 def as_inverse(
@@ -68,7 +68,7 @@ def _take_columns(
         out[i] = inverse[row * samples + sample]
     else:
         out[i] = -(1 << 62)  # no bag of any key
-        fault[0] = BAD_SAMPLE
+        report(fault, BAD_SAMPLE)
 
 
 def take_columns(inverse: Array, indices: Array, fault: Array | None) -> tuple[Array, Array]:

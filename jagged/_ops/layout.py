@@ -97,7 +97,9 @@ def check_offsets(offsets: np.ndarray, total: int, describe: Callable[[int], str
     check_ends(offsets, total)
 
 
-def check_agreement(lengths: np.ndarray, offsets: np.ndarray, describe: Callable[[int], str]) -> None:
+def check_agreement(
+    lengths: np.ndarray, offsets: np.ndarray, describe: Callable[[int], str] = _bag_number
+) -> None:
     differs = offsets[1:] - offsets[:-1] != lengths
     if np.count_nonzero(differs):
         bag = int(differs.argmax())

@@ -6,10 +6,10 @@ import numpy as np
 
 from jagged._arguments import as_integers, place
 from jagged._ops.copying import gather
-from jagged._ops.faults import BAD_SAMPLE, MALFORMED, new_fault
-from jagged._ops.layout import Bags
+from jagged._ops.faults import BAD_SAMPLE, MALFORMED, new_fault, report
+from jagged._ops.layout import Bags, check_agreement, check_offsets
 from jagged.backend.cuda import lanes_for
-from jagged.backend.devices import Device
+from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import item_kernel
 
@@ -42,9 +42,9 @@ def _locate(
             start, end = int(offsets[bag]), int(offsets[bag + 1])
             if not 0 <= start <= end <= total or (len(claimed) > 0 and claimed[bag] != end - start):
                 start, end = 0, 0
-                fault[0] = MALFORMED
-        elif fault[0] == 0:
-            fault[0] = BAD_SAMPLE
+                report(fault, MALFORMED)
+        else:
+            report(fault, BAD_SAMPLE)
         starts[key * count + j] = start
         lengths[key * count + j] = end - start
 
@@ -69,6 +69,10 @@ def locate(bags: Bags, total: int, keys: int, stride: int, indices: Array) -> tu
     arguments = (offsets, claimed, total, stride, indices, starts, lengths, fault)
     items = keys * -(-len(indices) // _BLOCK)
     device.launch(_locate, items, *arguments, lanes=lanes_for(len(indices)), work=32 * count)
+    if device is CPU and fault[0]:  # look again, to name the bag
+        check_offsets(offsets, total)
+        if bags.lengths is not None:
+            check_agreement(bags.lengths, offsets)
     return starts, lengths, fault
 
 

@@ -1,0 +1,139 @@
+"""What the jagged operations compute, in slow and obvious NumPy.
+
+This is the specification and the test oracle; it shares no code with the kernels. Everything
+works on a *list of bags*, each bag an array. `to_bags` and `from_bags` convert from and to the
+flat layout, in which K keys of B samples are K * B bags, all those of the first key first.
+
+>>> bags = to_bags(np.array([10, 11, 12, 13]), [2, 0, 1, 1])
+>>> from_bags(index_select(bags, [1, 0], batch_size=2))
+(array([10, 11, 13, 12]), array([0, 2, 1, 1]))
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+Bags = list[np.ndarray]
+
+
+def offsets_from_lengths(lengths: Sequence[int]) -> np.ndarray:
+    """Where each bag starts, and where the last one ends."""
+    offsets = [0]
+    for length in lengths:
+        offsets.append(offsets[-1] + int(length))
+    return np.array(offsets)
+
+
+def to_bags(values: np.ndarray, lengths: Sequence[int]) -> Bags:
+    offsets = offsets_from_lengths(lengths)
+    return [values[offsets[i] : offsets[i + 1]] for i in range(len(lengths))]
+
+
+def from_bags(bags: Bags) -> tuple[np.ndarray, np.ndarray]:
+    """Flat values and lengths."""
+    values = np.concatenate(bags) if bags else np.zeros(0, np.int64)
+    return values, np.array([len(bag) for bag in bags], np.int64)
+
+
+def by_key(bags: Bags, stride_per_key: Sequence[int]) -> list[Bags]:
+    """The bags of each key."""
+    firsts = offsets_from_lengths(stride_per_key)
+    return [bags[firsts[k] : firsts[k + 1]] for k in range(len(stride_per_key))]
+
+
+def permute(bags: Bags, indices: Sequence[int], stride_per_key: Sequence[int]) -> Bags:
+    """Whole keys, in the order `indices`."""
+    keys = by_key(bags, stride_per_key)
+    return [bag for k in indices for bag in keys[k]]
+
+
+def index_select(bags: Bags, indices: Sequence[int], batch_size: int) -> Bags:
+    """The same samples from every key. A slice is the case of consecutive indices."""
+    return [bags[first + sample] for first in range(0, len(bags), max(batch_size, 1)) for sample in indices]
+
+
+def index_select_backward(grads: Bags, bags: Bags, indices: Sequence[int], batch_size: int) -> Bags:
+    """Each bag gets the sum of the gradients of its copies, in float64."""
+    sums = [np.zeros(bag.shape) for bag in bags]
+    for total, grad in zip(index_select(sums, indices, batch_size), grads, strict=True):
+        total += grad
+    return sums
+
+
+def concat_batches(batches: Sequence[Bags], num_keys: int) -> Bags:
+    """For each key, its bags from every batch."""
+    keyed = [by_key(bags, [len(bags) // num_keys] * num_keys) for bags in batches]
+    return [bag for k in range(num_keys) for keys in keyed for bag in keys[k]]
+
+
+def expand(bags: Bags, stride_per_key: Sequence[int], inverse_indices: np.ndarray) -> Bags:
+    """Sample b of key k is that key's stored bag `inverse_indices[k, b]`."""
+    return [stored[i] for stored, row in zip(by_key(bags, stride_per_key), inverse_indices) for i in row]
+
+
+def keep_last(bags: Bags, n: int) -> Bags:
+    return [bag[max(len(bag) - n, 0) :] for bag in bags]
+
+
+def to_padded_dense(
+    values: np.ndarray, lengths: Sequence[int], max_length: int, padding_value: float = 0
+) -> np.ndarray:
+    """A row per bag, cut or padded on the right. It is also the gradient of `dense_to_jagged`."""
+    dense = np.full((len(lengths), max_length, *values.shape[1:]), padding_value, values.dtype)
+    for b, bag in enumerate(to_bags(values, lengths)):
+        for position, value in enumerate(bag[:max_length]):
+            dense[b, position] = value
+    return dense
+
+
+def dense_to_jagged(dense: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
+    """The head of each row, with 0 past its end. It is also the gradient of `to_padded_dense`."""
+    values = np.zeros((sum(lengths), *dense.shape[2:]), dense.dtype)
+    for row, bag in zip(dense, to_bags(values, lengths)):
+        for position in range(min(len(bag), len(row))):
+            bag[position] = row[position]
+    return values
+
+
+def segment_sum(values: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
+    """The sum of each bag, in float64 or int64."""
+    dtype = np.int64 if values.dtype.kind in "biu" else np.float64
+    sums = np.zeros((len(lengths), *values.shape[1:]), dtype)
+    for b, bag in enumerate(to_bags(values, lengths)):
+        sums[b] = bag.astype(dtype).sum(axis=0)
+    return sums
+
+
+def positions_in_bag(lengths: Sequence[int]) -> np.ndarray:
+    return np.array([position for length in lengths for position in range(length)], np.int64)
+
+
+def unique_ids(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ids in ascending order, and the place of each id among them."""
+    unique = sorted(set(ids.tolist()))
+    return np.array(unique, ids.dtype), np.array([unique.index(x) for x in ids.tolist()], np.int64)
+
+
+def block_bucketize(
+    bags: Bags, boundaries: Sequence[Sequence[int]], stride_per_key: Sequence[int]
+) -> list[list[tuple[int, int]]]:
+    """For each (bucket, key, sample), its ids as (new id, place of the old one in the flat input).
+
+    Bucket p of key k owns the ids from `boundaries[k][p]` up to `boundaries[k][p + 1]`.
+    Ids that no bucket owns are dealt round robin.
+    """
+    buckets = len(boundaries[0]) - 1
+    out: list[list[tuple[int, int]]] = [[] for _ in range(buckets * len(bags))]
+    key_of_bag = [k for k, stride in enumerate(stride_per_key) for _ in range(stride)]
+    place = 0
+    for b, bag in enumerate(bags):
+        edges = [int(edge) for edge in boundaries[key_of_bag[b]]]
+        for x in bag.tolist():
+            x %= 2 ** (8 * bag.itemsize)  # read as unsigned
+            bucket, local = x % buckets, x // buckets
+            for p in range(buckets):
+                if edges[p] <= x < edges[p + 1]:
+                    bucket, local = p, x - edges[p]
+            out[bucket * len(bags) + b].append((local, place))
+            place += 1
+    return out
