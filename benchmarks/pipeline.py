@@ -67,10 +67,10 @@ def beside_blas() -> Rows:
     whole = {"threads": in_turn(*parts.values()), "serial": in_turn(*parts.values(), threads=1)}
     times = race({**{name: in_turn(part) for name, part in parts.items()}, **whole}, seconds=0.1, pause=0.25)
     label = "lookup, matrix product and update in turn (`multihot`)"
-    alone = sum(times[name] for name in parts)
+    alone, together, serial = sum(times[name] for name in parts), times["threads"], times["serial"]
     yield (
         label,
-        f"{times['threads'] / alone:.2f}x the time of the parts alone, {times['threads'] / times['serial']:.2f}x that on 1 thread",
+        f"{together / alone:.2f}x the time of the parts alone, {together / serial:.2f}x that on 1 thread",
     )
     in_turn()(0)
 

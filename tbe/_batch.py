@@ -49,7 +49,7 @@ def _upload(device: Device, ids: np.ndarray, offsets: np.ndarray, weights: np.nd
 
 
 def prepare(plan: Plan, batch: Any, every_key: bool = False) -> Batch:
-    """Check `batch` against the plan, and bring it (only the keys in use, unless `every_key`) to its device."""
+    """Check `batch`, and bring it to the plan's device: only the keys in use, unless `every_key`."""
     if not isinstance(batch, KeyedJaggedTensor):
         raise TypeError(f"the batch must be a jagged.KeyedJaggedTensor, got {type(batch).__name__}")
     device, home = plan.device, batch._device

@@ -19,7 +19,7 @@ class GroupStep(NamedTuple):
 class Step(NamedTuple):
     groups: list[GroupStep]
     tables: Array  # where the rows to write are, as `Plan.describe` gives it
-    count: int  # the rule's t
+    number: int  # the rule's t
     limit: float | None  # max_gradient
     status: Array
     strict: bool  # whether a bad id must stop the step

@@ -1,7 +1,7 @@
 """How a row lies in memory, and how its pieces become float32 and back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ from jagged.backend.dtypes import ROW_DTYPES
 _HALF_SMALLEST_NORMAL = 2.0**-14
 
 
-class Format(Protocol):
+class Format(Hashable, Protocol):
     """What a kernel needs to read rows."""
 
     @property

@@ -47,8 +47,8 @@ def _kernel(shape: RowShape, table_rows: Format, output: Dense, maximum: bool) -
     ahead, ids_per_claim = ids_ahead(row_bytes), _BYTES_PER_CLAIM // max(row_bytes, 64)
 
     def pool_bags(
-        thread: int, threads: int, first: int, count: int, claims: Array, features: Array,
-        ids: Array, offsets: Array, weights: Array, out: int, status: Array,
+        thread: int, threads: int, first: int, count: int, claims: Array, features: Array, ids: Array,
+        offsets: Array, weights: Array, out: int, status: Array,
     ) -> None:  # fmt: skip
         bad = 0
         for turn in range(count):

@@ -75,7 +75,8 @@ def _sort_by_digit(
 @cpu_kernel
 def _sort_segments(
     thread: int, threads: int, claims: Array, segments: Array, features: Array, ids: Array, offsets: Array,
-    weights: Array, keys: Array, spare: Array, shift: int, elements: Array, scales: Array, counts: Array, status: Array,
+    weights: Array, keys: Array, spare: Array, shift: int, elements: Array, scales: Array, counts: Array,
+    status: Array,
 ) -> None:  # fmt: skip
     for turn in range(len(segments)):
         s = (turn + thread * len(segments) // threads) % len(segments)

@@ -36,8 +36,9 @@ def _kernel(how: RowStep, gradients: Dense, clamped: bool) -> Any:
     ahead, chunk = ids_ahead(4 * shape.dim), _BYTES_PER_CLAIM // max(4 * shape.dim, 64)
 
     def step_runs(
-        thread: int, threads: int, first: int, count: int, claims: Array, segments: Array, keys: Array, shift: int,
-        elements: Array, scales: Array, tables: Array, step: int, limit: float, gradient: int, numbers: Any,
+        thread: int, threads: int, first: int, count: int, claims: Array, segments: Array, keys: Array,
+        shift: int, elements: Array, scales: Array, tables: Array, step: int, limit: float, gradient: int,
+        numbers: Any,
     ) -> None:  # fmt: skip
         shift &= 63
         mask = (1 << shift) - 1
@@ -79,7 +80,7 @@ def prepare_update(plan: Plan, batch: Batch, runs: Runs, step: Step) -> Callable
         runs.elements,
         runs.scales,
         step.tables,
-        step.count,
+        step.number,
     )
     calls = []
     for group, how, numbers, gradient in step.groups:

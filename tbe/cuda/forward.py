@@ -48,8 +48,8 @@ def _kernel(
 
     @item_kernel
     def pool_bags(
-        item: int, lane: int, lanes: int, first: int, samples: int, features: Array,
-        ids: Array, offsets: Array, weights: Array, out: int, zeros: int, status: Array,
+        item: int, lane: int, lanes: int, first: int, samples: int, features: Array, ids: Array,
+        offsets: Array, weights: Array, out: int, zeros: int, status: Array,
     ) -> None:  # fmt: skip
         f, sample = first + item // samples, item % samples
         if sample >= features[f, BAGS]:

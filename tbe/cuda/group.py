@@ -46,8 +46,8 @@ class Runs(NamedTuple):
 
 @item_kernel
 def _linearize(
-    item: int, lane: int, lanes: int, samples: int, features: Array, tables: Array, ids: Array, offsets: Array,
-    weights: Array, keys: Array, elements: Array, scales: Array, status: Array,
+    item: int, lane: int, lanes: int, samples: int, features: Array, tables: Array, ids: Array,
+    offsets: Array, weights: Array, keys: Array, elements: Array, scales: Array, status: Array,
 ) -> None:  # fmt: skip
     # Offsets that fall back anywhere, even in a key that no table reads, would make bags overlap.
     for bag in range(item * lanes + lane, len(offsets) - 1, len(features) * samples * lanes):

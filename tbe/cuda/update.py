@@ -98,7 +98,8 @@ def _kernels(how: RowStep, gradients: Dense, clamped: bool) -> tuple[ItemKernel,
     @item_kernel
     def step_runs(
         item: int, lane: int, lanes: int, keys: Array, low: int, high: int, sources: Any, tile_sums: int,
-        status: Array, strict: int, key_tables: Array, first: int, end: int, tables: Array, step: int, numbers: Any,
+        status: Array, strict: int, key_tables: Array, first: int, end: int, tables: Array, step: int,
+        numbers: Any,
     ) -> None:  # fmt: skip
         if _stopped(status, strict):
             return
@@ -136,9 +137,15 @@ def prepare_update(plan: Plan, batch: Batch, runs: Runs, step: Step) -> Callable
             runs.elements,
             runs.scales,
         )
-        shared = (runs.keys, runs.first_keys[first], runs.first_keys[end], sources, device.address(tile_sums))
+        shared: tuple[Any, ...] = (
+            runs.keys,
+            runs.first_keys[first],
+            runs.first_keys[end],
+            sources,
+            device.address(tile_sums),
+        )
         shared += (step.status, int(step.strict))
-        rest = (runs.tables, first, end, step.tables, step.count, numbers)
+        rest = (runs.tables, first, end, step.tables, step.number, numbers)
         launches.append((sum_tiles, tiles, shared, how.shape.lanes))
         launches.append((step_runs, -(-len(runs.keys) // _KEYS_PER_ITEM), shared + rest, how.shape.lanes))
     if len(step.groups) > 1:  # no table may be written before a later group's kernel is known to build
