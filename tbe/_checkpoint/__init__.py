@@ -1,0 +1,1 @@
+"""Collections in safetensors files. The format is described in docs/storage.md."""

@@ -1,0 +1,173 @@
+"""What a checkpoint holds, and how it becomes a collection again."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jagged.backend.devices import CPU, get_device
+from jagged.backend.dtypes import FLOAT32, ROW_DTYPES, Array
+from jagged.backend.memory import require_memory
+from optim import Optimizer
+from tbe._bags import EmbeddingBagCollection
+from tbe._checkpoint.optimizers import checked_classes, describe_optimizers, restore_optimizers
+from tbe._checkpoint.tensor_file import FilePath, TensorFile, open_tensors, write_tensors
+from tbe._collection import Collection, Settings
+from tbe._quantized.collections import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection
+from tbe._quantized.format import Quantized
+from tbe._sequences import EmbeddingCollection
+from tbe._store import Store
+from tbe._table import Table
+from tbe._trainable import Trainable, checked_settings, checked_tables
+
+_FORMAT, _VERSION = "jagged-tbe collection", 1
+_KINDS: dict[str, type[Collection]] = {
+    "pooled": EmbeddingBagCollection,
+    "unpooled": EmbeddingCollection,
+    "quantized pooled": QuantizedEmbeddingBagCollection,
+    "quantized unpooled": QuantizedEmbeddingCollection,
+}
+_TABLE_FIELDS = (
+    *("name", "num_embeddings", "embedding_dim", "features"),
+    *("pooling", "dtype", "padding_idx", "trainable"),
+)
+
+
+def weight_name(table: str) -> str:
+    return f"{table}.weight"
+
+
+def state_name(table: str, state: str) -> str:
+    """With no dot left in the state's name, no two tables' tensors can collide."""
+    return f"{table}.{state.replace('%', '%25').replace('.', '%2E')}.state"
+
+
+def describe_table(table: Table, numbers: dict[int, int]) -> dict[str, Any]:
+    """A table as JSON. `numbers` comes from `describe_optimizers`. A spent `init` is not kept."""
+    return {
+        **{field: getattr(table, field) for field in _TABLE_FIELDS},
+        "init": table.init if isinstance(table.init, str) else "uniform",
+        "optimizer": numbers.get(id(table.optimizer)),
+    }
+
+
+def _numbered(optimizers: Sequence[Optimizer], number: Any) -> Optimizer | None:
+    if number is not None and not (type(number) is int and 0 <= number < len(optimizers)):
+        raise ValueError(f"a table names optimizer {number!r}, but there are {len(optimizers)}")
+    return None if number is None else optimizers[number]
+
+
+def restore_table(record: dict[str, Any], optimizers: Sequence[Optimizer]) -> Table:
+    fields = {field: record[field] for field in (*_TABLE_FIELDS, "init")}
+    return Table(**fields, optimizer=_numbered(optimizers, record["optimizer"]))
+
+
+def restore_settings(record: dict[str, Any]) -> Settings:
+    """The inverse of `dataclasses.asdict`."""
+    if type(record["seed"]) is not int:
+        raise ValueError(f"the seed must be an integer, got {record['seed']!r}")
+    return checked_settings(**record)
+
+
+def save(collection: Collection, path: FilePath) -> None:
+    with collection._writing():
+        stores = list(collection._stores.values())
+        optimizers, numbers = describe_optimizers(o for s in stores for o in (s.optimizer, s.table.optimizer))
+        tables, tensors = [], {}
+        for store in stores:
+            name, packed = store.table.name, store.packed
+            record = {**describe_table(store.table, numbers), "trained_by": numbers.get(id(store.optimizer))}
+            if isinstance(packed, Quantized):
+                record["quantized"] = {"bits": packed.bits, "parameters": packed.parameters}
+            tables.append(record)
+            tensors[weight_name(name)] = store.weights
+            tensors.update({state_name(name, key): array for key, array in store.state.items()})
+        description = {
+            "kind": next(kind for kind, cls in _KINDS.items() if isinstance(collection, cls)),
+            "step": collection._step,
+            "settings": dataclasses.asdict(collection._settings),
+            "optimizers": optimizers,
+            "tables": tables,
+        }
+        metadata = {"format": _FORMAT, "version": str(_VERSION), "collection": json.dumps(description)}
+        write_tensors(path, tensors, metadata)
+
+
+def _outline(file: TensorFile, record: dict[str, Any], optimizers: list[Optimizer], trainable: bool) -> Store:
+    """A store that holds the names of its tensors in place of them, once they are known to fit."""
+    table, optimizer = restore_table(record, optimizers), _numbered(optimizers, record["trained_by"])
+    name, rows, dim = table.name, table.num_embeddings, table.embedding_dim
+    if (
+        table.trainable != (optimizer is not None)
+        or (table.trainable and table.optimizer is not None and table.optimizer is not optimizer)
+        or (table.trainable and not trainable)
+        or ("quantized" in record) == trainable
+    ):
+        raise ValueError(f"table {name!r} contradicts itself, or the collection, on how it is trained")
+    if not trainable:
+        packed = Quantized.of(dim, **record["quantized"])
+        file.require(weight_name(name), np.uint8, (rows, packed.row_bytes(dim)))
+        return Store(table, weight_name(name), packed=packed)
+    file.require(weight_name(name), ROW_DTYPES[table.dtype], (rows, dim))
+    layout = {} if optimizer is None else optimizer.state
+    for key, kind in layout.items():
+        file.require(state_name(name, key), FLOAT32, kind.shape(rows, dim))
+    return Store(table, weight_name(name), optimizer, {key: state_name(name, key) for key in layout})
+
+
+def load(
+    path: FilePath,
+    *,
+    device: str = "cpu",
+    mmap_mode: str | None = None,
+    optimizers: Iterable[type[Optimizer]] = (),
+) -> Any:
+    """The collection that `save` wrote, of the same kind and ready to resume.
+
+    `mmap_mode="r"` leaves the tables in the file, read-only; `"c"` lets them train, in private copies
+    of the pages that change. `optimizers` lists the user-written classes that the file uses: nothing
+    that a file names is ever imported.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "model.safetensors")
+    ...     EmbeddingBagCollection([Table("items", 2, 2, init=np.eye(2))]).save(path)
+    ...     load(path).weights("items").tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
+    """
+    home, classes = get_device(device), checked_classes(optimizers)
+    if mmap_mode not in (None, "r", "c"):
+        raise ValueError(f"mmap_mode must be None, 'r' or 'c', got {mmap_mode!r}")
+    if mmap_mode is not None and home is not CPU:
+        raise ValueError(
+            f"a mapped file stays on the host: use device='cpu', or mmap_mode=None for {device!r}"
+        )
+
+    with open_tensors(path, _FORMAT, _VERSION) as file:
+        description = json.loads(file.metadata["collection"])
+        cls, step = _KINDS.get(description["kind"]), description["step"]
+        if cls is None:
+            raise ValueError(f"it holds a collection of the unknown kind {description['kind']!r}")
+        if type(step) is not int or not 0 <= step < 2**62:
+            raise ValueError(f"the step must be a count, got {step!r}")
+        settings = restore_settings(description["settings"])
+        restored = restore_optimizers(description["optimizers"], classes)
+        outlines = [_outline(file, r, restored, issubclass(cls, Trainable)) for r in description["tables"]]
+        checked_tables(outline.table for outline in outlines)
+        if stray := set(file.entries) - {name for o in outlines for name in (o.weights, *o.state.values())}:
+            raise ValueError(f"the tensors {sorted(stray)} belong to no table")
+        if home is CPU and mmap_mode is None:
+            require_memory(file.occupied_bytes, f"loading {path} without mmap_mode='r' or 'c'")
+
+        def tensor(name: str) -> Array:
+            return file.read(name, home) if mmap_mode is None else file.map(name, mmap_mode)
+
+        stores = [
+            dataclasses.replace(
+                o, weights=tensor(o.weights), state={k: tensor(n) for k, n in o.state.items()}
+            )
+            for o in outlines
+        ]
+    return cls._from_stores(stores, home, settings, step)
