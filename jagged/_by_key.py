@@ -33,7 +33,8 @@ def _of_keys(source: KeyedJaggedTensor, rows: Sequence[int], bags: Bags) -> Keye
 
 def permute(source: KeyedJaggedTensor, indices: Any, size: int | None) -> KeyedJaggedTensor:
     count = len(source._keys)
-    rows = to_host(as_integers(indices, "indices")).tolist()
+    is_plain = type(indices) is list and set(map(type, indices)) == {int}
+    rows = indices if is_plain else to_host(as_integers(indices, "indices")).tolist()
     for k in rows:
         if not 0 <= k < count:
             raise IndexError(f"permute got the index {k}, but there are {count} keys")

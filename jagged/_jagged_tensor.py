@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jagged import _html
 from jagged._arguments import as_integers, as_numbers, as_size, as_size_or_none, place, shared_device
 from jagged._container import Container
 from jagged._ops import faults, padding, rearrange, select
@@ -114,6 +115,9 @@ class JaggedTensor(Container):
     def to_lists(self) -> list[list[Any]]:
         """The values as a Python list per bag."""
         return self._lists(self._values)
+
+    def _repr_html_(self) -> str:
+        return _html.jagged_tensor(self)
 
     def __repr__(self) -> str:
         if text := fault_text("JaggedTensor", self._fault, self._raise_fault):

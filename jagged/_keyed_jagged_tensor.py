@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from jagged import _by_key, _by_sample, _convert, _lists
+from jagged import _by_key, _by_sample, _convert, _html, _lists
 from jagged._arguments import as_keys, as_size_or_none, as_strides, position_of, read_only
 from jagged._container import Container
 from jagged._jagged_tensor import JaggedTensor
@@ -156,14 +156,14 @@ class KeyedJaggedTensor(Container):
         return [0, *accumulate(self._strides)]
 
     def _key_offsets(self) -> list[int]:
-        """`offset_per_key`, cached only if that saves reading a device again."""
+        """`offset_per_key`. The host, where it costs no wait, leaves the public cache as it is."""
         if self._offset_per_key is not None:
             return self._offset_per_key
-        device = self._device
-        offsets = faults.read(self.offsets()[device.put(np.array(self._key_bags(), INT64))], self._fault)
-        if device is not CPU:
-            self._offset_per_key = offsets
-        return offsets
+        offsets, firsts = self.offsets(), self._key_bags()
+        if self._device is CPU:
+            return list(map(offsets.item, firsts))
+        self._offset_per_key = faults.read(offsets[self._device.put(np.array(firsts, INT64))], self._fault)
+        return self._offset_per_key
 
     def sync(self) -> "KeyedJaggedTensor":
         """Compute and cache `length_per_key` and `offset_per_key`. On a device, that is one read."""
@@ -307,6 +307,9 @@ class KeyedJaggedTensor(Container):
         firsts = self._key_bags()
         k = bisect(firsts, bag) - 1
         return f"key {self._keys[k]!r}, sample {bag - firsts[k]}"
+
+    def _repr_html_(self) -> str:
+        return _html.keyed_jagged_tensor(self)
 
     def __repr__(self) -> str:
         if text := fault_text("KeyedJaggedTensor", self._fault, self._raise_fault):

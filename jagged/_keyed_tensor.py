@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jagged import _html
 from jagged._arguments import as_keys, as_numbers, as_size, position_of
 from jagged._printing import abridged
 from jagged.backend.devices import CPU, common_device, device_of, get_device, move, to_host
@@ -119,6 +120,9 @@ class KeyedTensor:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._values.__dlpack_device__()
+
+    def _repr_html_(self) -> str:
+        return _html.keyed_tensor(self)
 
     def __repr__(self) -> str:
         offsets = self.offset_per_key()

@@ -7,7 +7,7 @@ import numpy as np
 from jagged._ops import faults
 from jagged._ops.faults import WRONG_SIZE, report
 from jagged._ops.layout import Bags, offsets_dtype, running_sum
-from jagged.backend.copies import copy_bytes, copy_line, prefetch_byte
+from jagged.backend.copies import copy_bytes, prefetch_byte
 from jagged.backend.cuda import lanes_for
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
@@ -15,14 +15,18 @@ from jagged.backend.kernels import item_kernel
 from jagged.backend.memory import CACHE_LINE
 
 _WORDS = {size: np.dtype(f"i{min(size, 8)}") for size in (1, 2, 4, 8, 16)}
-_RUNS_AHEAD = 12  # how far the CPU prefetches
-_MOST_LINES = 8  # beyond this, memcpy's branches cost little beside the copy
-_ITEM_BYTES = 64 << 10
+_RUNS_AHEAD = 16  # how far the CPU prefetches
+_MOST_PREFETCHED = 6  # lines of a run; the hardware follows longer ones by itself
+ITEM_BYTES = 64 << 10
 
 
 def words(array: Array) -> Array:
     """A contiguous array as flat integers, so that one kernel moves every dtype of a size."""
     return array.ravel().view(_WORDS[array.itemsize])
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    return array.ravel().view(np.uint8)
 
 
 def words_per_row(array: Array, axis: int = 1) -> int:
@@ -53,7 +57,7 @@ def _copy_runs(
 
 
 @item_kernel
-def _copy_runs_by_lines(
+def _copy_runs_in_bytes(
     item: int,
     lane: int,
     lanes: int,
@@ -65,25 +69,17 @@ def _copy_runs_by_lines(
     runs: int,
     lines: int,
 ) -> None:
-    """The same copy for the CPU, in bytes, `runs` to an item.
-
-    Bag lengths are random, so a loop that stops at the end of each is mispredicted every time.
-    Instead each run moves a fixed number of lines, and the next run overwrites the excess.
-    """
-    first_run, end_run = max(item * runs, 0), min((item + 1) * runs, len(starts))
-    limit = min(max(offsets[end_run] * width, 0), len(out))  # past it lies another item's work
-    fixed = lines * CACHE_LINE
-    for run in range(first_run, end_run):
-        ahead = starts[max(min(run + _RUNS_AHEAD, len(starts) - 1), 0)] * width
-        start, first = max(starts[run] * width, 0), max(offsets[run] * width, 0)
-        room = min(limit - first, len(source) - start)
-        size = offsets[run + 1] * width - first
-        if size <= fixed <= room:
-            for line in range(0, fixed, CACHE_LINE):
-                prefetch_byte(source, ahead + line)
-                copy_line(out, first + line, source, start + line)
-        elif 0 < size <= room:
-            prefetch_byte(source, ahead)
+    """The same copy for the CPU, `runs` to an item. It asks early for `lines` cache lines of each run."""
+    last = len(starts) - 1
+    for run in range(item * runs, min((item + 1) * runs, len(starts))):
+        # Unsigned indices spare Numba's code for wraparound.
+        ahead = starts[np.uint64(min(run + _RUNS_AHEAD, last))] * width
+        for line in range(_MOST_PREFETCHED):
+            if line < lines:
+                prefetch_byte(source, ahead + line * CACHE_LINE)
+        start, first = starts[np.uint64(run)] * width, offsets[np.uint64(run)] * width
+        size = offsets[np.uint64(run + 1)] * width - first
+        if (start | first | size) >= 0 and size <= min(len(out) - first, len(source) - start):
             copy_bytes(out, first, source, start, size)
 
 
@@ -94,14 +90,13 @@ def copy_runs_on_cpu(source: np.ndarray, starts: np.ndarray, offsets: np.ndarray
         return CPU.contiguous(source[rows])
     out = np.empty((size, *source.shape[1:]), source.dtype)
     if out.size:
-        width, mean = out.nbytes // size, size / len(starts)
-        lines = math.ceil((mean + 2 * mean**0.5) * width / CACHE_LINE)  # covers most Poisson lengths
-        runs = max(1, len(starts) * _ITEM_BYTES // out.nbytes)
+        width, lines = out.nbytes // size, out.nbytes // (len(starts) * CACHE_LINE) + 2
+        runs = max(1, len(starts) * ITEM_BYTES // out.nbytes)
         CPU.launch(
-            _copy_runs_by_lines,
+            _copy_runs_in_bytes,
             -(-len(starts) // runs),
-            *(source.ravel().view(np.uint8), width, starts, offsets, out.ravel().view(np.uint8)),
-            *(runs, lines if lines <= _MOST_LINES else 0),
+            *(raw_bytes(source), width, starts, offsets, raw_bytes(out)),
+            *(runs, lines),
             work=2 * out.nbytes,
         )
     return out

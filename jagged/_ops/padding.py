@@ -6,12 +6,17 @@ import numpy as np
 
 from jagged._arguments import as_numbers, as_size, as_size_or_none, place, shared_device
 from jagged._ops import faults
-from jagged._ops.copying import words, words_per_row
+from jagged._ops.copying import ITEM_BYTES, raw_bytes, words, words_per_row
 from jagged._ops.layout import checked_offsets, count_values, flag_malformed, span
+from jagged.backend.copies import copy_bytes, pad_line
 from jagged.backend.cuda import lanes_for
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import item_kernel
+from jagged.backend.memory import CACHE_LINE
+
+_MOST_LINES = 8  # in longer rows, memcpy's branches cost little beside the copy
+_FILLER = 1024  # padding values that the CPU copies at a time
 
 
 @item_kernel
@@ -39,6 +44,38 @@ def _pad(
 
 
 @item_kernel
+def _pad_by_lines(
+    item: int,
+    lane: int,
+    lanes: int,
+    values: Array,
+    rows: int,
+    width: int,
+    offsets: Array,
+    length: int,
+    padding: Array,
+    out: Array,
+    bags: int,
+) -> None:
+    """The same for the CPU, in bytes, `bags` to an item. Short rows take no branch on the bag's length."""
+    row = length * width
+    fixed = (row + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE  # the next row overwrites the excess
+    end_bag = min((item + 1) * bags, len(offsets) - 1)
+    for bag in range(max(item * bags, 0), end_bag):
+        start, end = span(offsets, bag, rows)
+        first, origin, size = bag * row, start * width, min(end - start, length) * width
+        if fixed <= min(_MOST_LINES * CACHE_LINE, end_bag * row - first, len(values) - origin):
+            for line in range(0, fixed, CACHE_LINE):
+                pad_line(
+                    out, first + line, values, origin + line, min(max(size - line, 0), CACHE_LINE), padding
+                )
+        else:
+            copy_bytes(out, first, values, origin, size)
+            for done in range(size, row, len(padding)):
+                copy_bytes(out, first + done, padding, 0, min(row - done, len(padding)))
+
+
+@item_kernel
 def _unpad(
     bag: int,
     lane: int,
@@ -57,7 +94,7 @@ def _unpad(
         target[i] = row[i]
 
 
-def _padding_words(value: Any, dtype: np.dtype) -> tuple[int, int]:
+def _as_padding(value: Any, dtype: np.dtype) -> np.ndarray:
     value = value.item() if isinstance(value, np.generic | np.ndarray) else value
     if not isinstance(value, int | float | complex):
         raise TypeError(f"padding_value must be a number, got {value!r}")
@@ -68,8 +105,7 @@ def _padding_words(value: Any, dtype: np.dtype) -> tuple[int, int]:
         fits = False
     if not fits:
         raise ValueError(f"padding_value {value!r} does not fit the values' dtype, {dtype}")
-    pattern = words(padding).tolist()
-    return pattern[0], pattern[-1]
+    return padding
 
 
 def longest_bag(offsets: Array, fault: Array | None) -> int:
@@ -80,10 +116,17 @@ def longest_bag(offsets: Array, fault: Array | None) -> int:
 
 def pad(device: Device, values: Array, offsets: Array, length: int, padding_value: Any) -> Array:
     values = device.contiguous(values)
-    padding, width = _padding_words(padding_value, values.dtype), words_per_row(values)
+    padding = _as_padding(padding_value, values.dtype)
     out = device.xp.empty((len(offsets) - 1, length, *values.shape[1:]), values.dtype)
-    arguments = (words(values), len(values), width, offsets, length, *padding, words(out))
-    device.launch(_pad, len(out), *arguments, lanes=lanes_for(length * width), work=2 * out.nbytes)
+    if device is not CPU:
+        width, pattern = words_per_row(values), words(padding).tolist()
+        arguments = (words(values), len(values), width, offsets, length, pattern[0], pattern[-1], words(out))
+        device.launch(_pad, len(out), *arguments, lanes=lanes_for(length * width))
+    elif out.size:
+        row = out.nbytes // len(out)
+        bags, filler = max(1, ITEM_BYTES // row), raw_bytes(padding.repeat(_FILLER))
+        inputs = (raw_bytes(values), len(values), row // length, offsets, length, filler)
+        CPU.launch(_pad_by_lines, -(-len(out) // bags), *inputs, raw_bytes(out), bags, work=out.nbytes)
     return out
 
 

@@ -1,14 +1,16 @@
 """Joining, reordering and trimming bags."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from jagged._ops import faults
-from jagged._ops.copying import gather
+from jagged._ops.copying import copy_runs_on_cpu, gather
 from jagged._ops.layout import Bags
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
+from jagged.backend.threads import threads_for
 
 Span = tuple[int, int]
 
@@ -53,6 +55,14 @@ def _pieces(device: Device, array: Array, spans: Sequence[Span]) -> Array:
     return device.xp.concatenate([array[start:end] for start, end in spans or [(0, 0)]])
 
 
+def _host_pieces(array: np.ndarray, spans: Sequence[Span], size: int) -> np.ndarray:
+    if threads_for(size * array.itemsize) == 1 or not (array.flags.c_contiguous and array.dtype.isnative):
+        return _pieces(CPU, array, spans)  # as fast as a copy, and compiles nothing
+    starts = np.array([start for start, _ in spans], INT64)
+    offsets = np.array([0, *accumulate([end - start for start, end in spans])], INT64)
+    return copy_runs_on_cpu(array, starts, offsets, size)
+
+
 def reorder(
     bags: Bags, bag_spans: Sequence[Span], value_spans: Sequence[Span] | None, size: int | None
 ) -> Bags:
@@ -65,8 +75,8 @@ def reorder(
             raise ValueError(f"permuted_lengths_sum is {size}, but the result has {true} values")
         size = true
         if device is CPU:
-            weights = None if bags.weights is None else _pieces(device, bags.weights, value_spans)
-            return Bags(device, _pieces(device, bags.values, value_spans), weights, lengths, None)
+            weights = None if bags.weights is None else _host_pieces(bags.weights, value_spans, size)
+            return Bags(device, _host_pieces(bags.values, value_spans, size), weights, lengths, None)
     starts = device.contiguous(_pieces(device, bags.offsets, bag_spans), INT64)
     return gather(bags, starts, lengths, faults.new_fault(device, bags.fault), size, "permuted_lengths_sum")
 

@@ -10,6 +10,8 @@ from jagged.backend.emitter import Vector
 from jagged.backend.memory import CACHE_LINE
 from jagged.backend.primitives import primitive
 
+_VECTOR = 32  # bytes; unaligned, a wider move would straddle two cache lines every time
+
 
 def _element(m: Any, array: Any, index: Any) -> Any:
     return m.builder.gep(array.data, [index.value])
@@ -25,8 +27,12 @@ def _copy_bytes(m: Any, /, out: Any, first: Any, source: Any, start: Any, size: 
 
 
 @primitive()
-def _copy_line(m: Any, /, out: Any, first: Any, source: Any, start: Any) -> None:
-    m.store(_address(m, out, first), m.load(_address(m, source, start), np.uint64, CACHE_LINE // 8, 1), 1)
+def _pad_line(m: Any, /, out: Any, first: Any, source: Any, start: Any, size: Any, padding: Any) -> None:
+    to, origin = _address(m, out, first), _address(m, source, start)
+    filler = m.load(_address(m, padding, m.constant(0, np.int64)), np.uint8, _VECTOR, 1)
+    for part in range(0, CACHE_LINE, _VECTOR):
+        wanted = m.constant(range(part, part + _VECTOR), np.int8) < m.cast(size, np.int8)
+        m.store(to + part, m.where(wanted, m.load(origin + part, np.uint8, _VECTOR, 1), filler), 1)
 
 
 @primitive()
@@ -35,5 +41,6 @@ def _prefetch_byte(m: Any, /, source: Any, start: Any) -> None:
 
 
 copy_bytes = _copy_bytes()  # (out, first, source, start, size): memcpy
-copy_line = _copy_line()  # (out, first, source, start): CACHE_LINE bytes, with no call and no branch
+# (out, first, source, start, size, padding): `size` bytes, then padding up to CACHE_LINE, with no branch
+pad_line = _pad_line()
 prefetch_byte = _prefetch_byte()  # (source, start): never faults, wherever `start` points

@@ -125,6 +125,20 @@ def test_padding_both_ways(device, seed, count, length, row, dtype):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "length"), [(np.uint8, 7), (np.int32, 16), (np.int64, 21), (complex, 5), (np.int16, 2500)]
+)
+def test_padding_many_bags_at_any_thread_count(threads, dtype, length):
+    values, lengths = random_bags(np.random.default_rng(0), 50_000 // length, longest=30, dtype=dtype)
+    expected = reference.to_padded_dense(values, lengths, length, 111)
+    for count in (1, 3):
+        threads(count)
+        same(
+            jagged.jagged_to_padded_dense(values, reference.offsets_from_lengths(lengths), length, 111),
+            expected,
+        )
+
+
+@pytest.mark.parametrize(
     ("dtype", "value"), [(np.uint64, 2**64 - 1), (np.float32, np.nan), (complex, 1 + 2j), (np.int64, 3.0)]
 )
 def test_padding_values_that_fit(device, dtype, value):
