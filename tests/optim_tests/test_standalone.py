@@ -8,7 +8,7 @@ from optimizer_cases import CASES, Oracle
 from support import host, on
 
 from jagged.backend.dtypes import BFLOAT16
-from optim import SGD, Adam, SparseGradient
+from optim import SGD, Adagrad, Adam, RMSProp, RowwiseAdagrad, SparseGradient
 
 DIM = 20
 
@@ -46,6 +46,16 @@ def test_repeated_and_unsorted_rows_are_summed_and_updated_once(device):
     step(case.optimizer(), weight, [3, 1, 3], g, device)
     oracle.step([1, 3], np.array([g[1], g[0] + g[2]]))
     np.testing.assert_allclose(host(weight), oracle.weight, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [SGD, Adagrad, RowwiseAdagrad, Adam, RMSProp])
+def test_without_decay_an_infinite_weight_stays_infinite_and_spoils_no_other(device, kind):
+    initial = normal(0, 1)
+    initial[0, :2] = np.inf, -np.inf
+    weight = on(device, initial)
+    step(kind(), weight, [0], normal(1, 1), device)
+    assert host(weight)[0, :2].tolist() == [np.inf, -np.inf]
+    assert np.isfinite(host(weight)[0, 2:]).all()
 
 
 def test_an_empty_gradient_changes_no_row(device):

@@ -1,0 +1,104 @@
+"""When the host waits for the device, and what is sent to it."""
+
+import warnings
+
+import numpy as np
+import pytest
+from support import host, on
+from table_support import check_lookup, keyed, ones, random_table, small_bags, snapshot
+
+from jagged import KeyedJaggedTensor
+from jagged.backend.devices import get_device
+from optim import Adam
+from tbe import EmbeddingBagCollection
+
+IDS = {"a": [[1, 2], [0]], "b": [[], [3]], "c": [[3, 3], [1]]}
+
+
+def collection(**options):
+    tables = [
+        random_table("a", 4, 3, pooling="mean"),
+        random_table("b", 4, 8, pooling="max"),
+        random_table("c", 4, 8, optimizer=Adam()),
+    ]
+    return EmbeddingBagCollection(tables, device="cuda", **options)
+
+
+def spy(monkeypatch, method):
+    cuda, calls = get_device("cuda"), []
+    original = getattr(cuda, method)
+    monkeypatch.setattr(
+        cuda, method, lambda *args, **options: calls.append(args) or original(*args, **options)
+    )
+    return calls
+
+
+@pytest.mark.parametrize(("bounds_check", "expected"), [("raise", 1), ("warn", 0), ("ignore", 0)])
+def test_lookup_and_update_read_only_the_flag(reads, bounds_check, expected):
+    bags = collection(bounds_check=bounds_check)
+    batch = KeyedJaggedTensor(
+        list(IDS), on("cuda", [1, 2, 0, 3, 3, 3, 1]), lengths=on("cuda", [2, 1, 0, 1, 2, 1])
+    )
+    assert not reads
+    out = bags(batch)
+    assert len(reads) == expected
+    bags.update(batch, out)
+    assert len(reads) == 2 * expected
+    assert all(array.nbytes <= 64 for array in reads)
+    assert batch.length_per_key_or_none() is None and batch.offset_per_key_or_none() is None
+
+
+def test_a_whole_training_step_reads_nothing(reads):
+    bags, data = collection(bounds_check="warn"), keyed("cuda", IDS)
+    for batch in (
+        data.index_select([1, 0], is_permutation=True),
+        data.index_select([1], 3),
+        keyed("cpu", IDS),
+    ):
+        bags.update(batch, bags(batch), max_gradient=1.0)
+    assert not reads and bags.step == 3
+
+
+def test_the_warning_comes_at_the_next_read(reads):
+    bags = small_bags("cuda", bounds_check="warn")
+    with warnings.catch_warnings(action="error"):
+        out = bags(keyed("cuda", {"f": [[1, 4]]}))
+    assert not reads
+    with pytest.warns(Warning):
+        assert host(out.values()).tolist() == [[2, 3]]
+
+
+@pytest.mark.parametrize(("samples", "size"), [([1], 2), ([1], 5), ([7], 0)])
+def test_a_fault_in_index_select_stops_the_next_checked_call(samples, size):
+    bags = collection()
+    before = snapshot(bags)
+    for call in (bags, lambda batch: bags.update(batch, ones("cuda", 1, 19))):
+        batch = keyed("cuda", IDS).index_select(on("cuda", samples), size)
+        with pytest.raises((ValueError, IndexError)):
+            call(batch)
+    assert snapshot(bags) == before
+
+
+def test_a_host_batch_is_narrowed_and_copied_once(monkeypatch):
+    bags, ids = small_bags("cuda"), {"f": [[1, 2, 3] * 100], "unused": [[0] * 5000]}
+    batch = keyed("cpu", ids, {key: [[1.0] * len(lists[0])] for key, lists in ids.items()})
+    check_lookup(bags, batch, ids)
+    copies = spy(monkeypatch, "put")
+    bags(batch)
+    assert len(copies) == 1
+    assert copies[0][0].nbytes < 300 * (4 + 4) + 200
+
+
+def test_launches_do_not_grow_with_the_number_of_tables(monkeypatch):
+    launches, counts = spy(monkeypatch, "launch"), []
+    for size in (1, 6):
+        tables = [random_table(f"t{i}", 4, 8) for i in range(size)]
+        bags = EmbeddingBagCollection(tables, device="cuda")
+        batch = keyed("cuda", {table.name: [[1]] for table in tables})
+        launches.clear()
+        out = bags(batch)
+        counts.append(len(launches))
+        bags.update(batch, out)
+        counts.append(len(launches))
+    assert counts[:2] == counts[2:]
+    assert np.all(np.array(counts[:2]) <= [2, 8])

@@ -1,0 +1,51 @@
+"""The oracle itself, against numbers worked by hand and finite differences."""
+
+import numpy as np
+import pytest
+from table_support import SMALL, flat, output_width, random_ids, random_weights
+
+from tbe import Table, reference
+
+
+@pytest.mark.parametrize(
+    ("options", "bags", "weights", "expected"),
+    [
+        ({}, [[1, 2], [], [3, 3]], None, [[6, 8], [0, 0], [12, 14]]),
+        ({"pooling": "mean"}, [[1, 2]], [[1, 3]], [[7, 9]]),
+        ({"pooling": "mean", "padding_idx": 0}, [[1, 0, 9], [0, -1]], None, [[2, 3], [0, 0]]),
+        ({"pooling": "max"}, [[1, 3, 2], []], None, [[6, 7], [0, 0]]),
+    ],
+)
+def test_lookups(options, bags, weights, expected):
+    tables = [Table("f", 4, 2, **options)]
+    assert (
+        reference.lookup(tables, {"f": SMALL}, {"f": bags}, weights and {"f": weights}).tolist() == expected
+    )
+
+
+@pytest.mark.parametrize("pooling", ["sum", "mean", "max"])
+def test_gradients_are_the_derivatives_of_the_lookup(pooling):
+    rng = np.random.default_rng(0)
+    tables = [
+        Table("a", 5, 3, features=["x", "y"], pooling=pooling, padding_idx=2),
+        Table("b", 6, 2, features=["y"], pooling=pooling),
+    ]
+    weights = {
+        table.name: rng.standard_normal((table.num_embeddings, table.embedding_dim)) for table in tables
+    }
+    ids, grad = random_ids(rng, tables, 4), rng.standard_normal((4, output_width(tables)))
+    scales = None if pooling == "max" else random_weights(rng, ids)
+
+    def slope(values, index):
+        before = np.vdot(reference.lookup(tables, weights, ids, scales), grad)
+        values[index] += 1e-6
+        return (np.vdot(reference.lookup(tables, weights, ids, scales), grad) - before) / 1e-6
+
+    for name, rows in reference.gradients(tables, weights, ids, grad, scales).items():
+        for row, column in np.ndindex(weights[name].shape):
+            expected = rows[row][column] if row in rows else 0
+            assert slope(weights[name], (row, column)) == pytest.approx(expected, abs=1e-4)
+    if scales:
+        expected = flat(reference.sample_weight_gradients(tables, weights, ids, grad))
+        slopes = [slope(bag, i) for bags in scales.values() for bag in bags for i in range(len(bag))]
+        assert slopes == pytest.approx(expected, abs=1e-4)
