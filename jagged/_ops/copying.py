@@ -11,12 +11,13 @@ from jagged.backend.copies import copy_bytes, prefetch_byte
 from jagged.backend.cuda import lanes_for
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
-from jagged.backend.kernels import item_kernel
+from jagged.backend.kernels import inline, item_kernel
 from jagged.backend.memory import CACHE_LINE
 
 _WORDS = {size: np.dtype(f"i{min(size, 8)}") for size in (1, 2, 4, 8, 16)}
 _RUNS_AHEAD = 16  # how far the CPU prefetches
 _MOST_PREFETCHED = 6  # lines of a run; the hardware follows longer ones by itself
+_CACHED_BYTES = 512 << 10  # what a core's own cache can be trusted to hold
 ITEM_BYTES = 64 << 10
 
 
@@ -56,6 +57,20 @@ def _copy_runs(
                 out[i] = 0
 
 
+@inline
+def _warm(source: Array, width: int, starts: Array, target: Array) -> None:
+    """If runs cover most of a stretch of `source`, stream it into the cache: far faster than hopping."""
+    low, high = len(source), 0
+    for i in range(len(starts)):
+        low, high = min(low, starts[i]), max(high, starts[i])
+    stretch = source[low * width : high * width]
+    if 0 < len(stretch) <= min(2 * len(target), _CACHED_BYTES):
+        seen = 0
+        for i in range(len(stretch)):
+            seen |= stretch[i]
+        target[0] = seen  # keeps LLVM from dropping the loop; the copy overwrites it
+
+
 @item_kernel
 def _copy_runs_in_bytes(
     item: int,
@@ -70,8 +85,11 @@ def _copy_runs_in_bytes(
     lines: int,
 ) -> None:
     """The same copy for the CPU, `runs` to an item. It asks early for `lines` cache lines of each run."""
-    last = len(starts) - 1
-    for run in range(item * runs, min((item + 1) * runs, len(starts))):
+    last, first_run, end_run = len(starts) - 1, item * runs, min((item + 1) * runs, len(starts))
+    _warm(
+        source, width, starts[first_run:end_run], out[offsets[first_run] * width : offsets[end_run] * width]
+    )
+    for run in range(first_run, end_run):
         # Unsigned indices spare Numba's code for wraparound.
         ahead = starts[np.uint64(min(run + _RUNS_AHEAD, last))] * width
         for line in range(_MOST_PREFETCHED):
@@ -83,7 +101,10 @@ def _copy_runs_in_bytes(
             copy_bytes(out, first, source, start, size)
 
 
-def copy_runs_on_cpu(source: np.ndarray, starts: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
+def copy_runs_on_cpu(
+    source: np.ndarray, starts: np.ndarray, offsets: np.ndarray, size: int, shuffled: int = 1
+) -> np.ndarray:
+    """`copy_runs` on the host. Each group of `shuffled` runs comes from one part of the source."""
     if not (source.flags.c_contiguous and source.dtype.isnative):
         # Making it contiguous would cost the whole dataset for each mini-batch.
         rows = np.repeat(starts - offsets[:-1], np.diff(offsets)) + np.arange(size)
@@ -92,6 +113,8 @@ def copy_runs_on_cpu(source: np.ndarray, starts: np.ndarray, offsets: np.ndarray
     if out.size:
         width, lines = out.nbytes // size, out.nbytes // (len(starts) * CACHE_LINE) + 2
         runs = max(1, len(starts) * ITEM_BYTES // out.nbytes)
+        if shuffled * out.nbytes <= _CACHED_BYTES * len(starts):
+            runs += -runs % shuffled
         CPU.launch(
             _copy_runs_in_bytes,
             -(-len(starts) // runs),
@@ -102,10 +125,12 @@ def copy_runs_on_cpu(source: np.ndarray, starts: np.ndarray, offsets: np.ndarray
     return out
 
 
-def copy_runs(device: Device, source: Array, starts: Array, offsets: Array, size: int, fault: Array) -> Array:
+def copy_runs(
+    device: Device, source: Array, starts: Array, offsets: Array, size: int, fault: Array, shuffled: int
+) -> Array:
     """`size` rows, of which those from `offsets[i]` to `offsets[i + 1]` come from `starts[i]` on."""
     if device is CPU:
-        return copy_runs_on_cpu(source, starts, offsets, size)
+        return copy_runs_on_cpu(source, starts, offsets, size, shuffled)
     source = device.contiguous(source)
     out = device.xp.empty((size, *source.shape[1:]), source.dtype)
     width = words_per_row(source)
@@ -144,12 +169,15 @@ def result_size(device: Device, offsets: Array, fault: Array | None, size: int |
     return size
 
 
-def gather(bags: Bags, starts: Array, lengths: Array, fault: Array, size: int | None, hint: str) -> Bags:
+def gather(
+    bags: Bags, starts: Array, lengths: Array, fault: Array, size: int | None, hint: str, shuffled: int = 1
+) -> Bags:
     """New bags, each `lengths[i]` of the values and weights from `starts[i]` (int64) on."""
     device = bags.device
     offsets = scan(device, lengths)
     size = result_size(device, offsets, fault, size, hint)
-    values = copy_runs(device, bags.values, starts, offsets, size, fault)
-    weights = None if bags.weights is None else copy_runs(device, bags.weights, starts, offsets, size, fault)
+    runs = (starts, offsets, size, fault, shuffled)
+    values = copy_runs(device, bags.values, *runs)
+    weights = None if bags.weights is None else copy_runs(device, bags.weights, *runs)
     offsets = device.contiguous(offsets, offsets_dtype(lengths.dtype, size))
     return Bags(device, values, weights, lengths, offsets, faults.settle(device, fault))

@@ -36,17 +36,18 @@ def _locate(
     key = item // blocks
     first = (item - key * blocks) * _BLOCK
     for j in range(first + lane, min(first + _BLOCK, count), lanes):
-        sample, start, end = int(indices[j]), 0, 0
+        # Unsigned indices spare Numba's code for wraparound.
+        sample, start, end = int(indices[np.uint64(j)]), 0, 0
         if 0 <= sample < stride:
             bag = key * stride + sample
-            start, end = int(offsets[bag]), int(offsets[bag + 1])
+            start, end = int(offsets[np.uint64(bag)]), int(offsets[np.uint64(bag + 1)])
             if not 0 <= start <= end <= total or (len(claimed) > 0 and claimed[bag] != end - start):
                 start, end = 0, 0
                 report(fault, MALFORMED)
         else:
             report(fault, BAD_SAMPLE)
-        starts[key * count + j] = start
-        lengths[key * count + j] = end - start
+        to = np.uint64(key * count + j)
+        starts[to], lengths[to] = start, end - start
 
 
 def as_samples(indices: Any, stride: int, device: Device) -> Array:
@@ -80,4 +81,4 @@ def select(
     bags: Bags, keys: int, stride: int, indices: Array, size: int | None, hint: str = "selected_lengths_sum"
 ) -> Bags:
     """Bag (k, j) of the result is bag (k, indices[j]) of `bags`."""
-    return gather(bags, *locate(bags, len(bags.values), keys, stride, indices), size, hint)
+    return gather(bags, *locate(bags, len(bags.values), keys, stride, indices), size, hint, len(indices))

@@ -35,6 +35,7 @@ def test_many_bags_at_any_thread_count(threads, longest):
     for count in (1, 3):
         threads(count)
         assert_holds(batch.index_select(indices), reference.index_select(bags, indices, 3000))
+        assert_holds(batch[::-1], reference.index_select(bags, range(3000)[::-1], 3000))
         assert_holds(batch.permute([2, 0, 2]), reference.permute(bags, [2, 0, 2], [3000] * 3))
 
 
