@@ -7,7 +7,7 @@ import numpy as np
 
 from jagged import KeyedJaggedTensor
 from jagged.backend.devices import CPU, Device
-from jagged.backend.dtypes import FLOAT32, INT32, INT64, Array
+from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH, Array
 from tbe._plan import Layout, Plan
 
 _NO_WEIGHTS = np.zeros(0, FLOAT32)
@@ -62,6 +62,10 @@ def prepare(plan: Plan, batch: Any, every_key: bool = False) -> Batch:
             batch = _only_needed_keys(plan, batch._expanded())
     batch = batch._expanded()
 
+    if max(len(batch._values), sum(batch._strides)) > MAX_BATCH:
+        raise ValueError(
+            f"the batch has {len(batch._values)} ids in {sum(batch._strides)} bags; the limit is {MAX_BATCH}"
+        )
     ids = _index_array(batch._values, home)
     if batch._weights is None:
         weights = _NO_WEIGHTS if home is CPU else home.xp.empty(0, FLOAT32)
