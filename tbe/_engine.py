@@ -1,5 +1,6 @@
 """Lookups and updates, for any collection: check once, then run the kernels of the plan's device."""
 
+import bisect
 import numbers
 from collections.abc import Callable
 from types import ModuleType
@@ -83,6 +84,16 @@ def _sources(plan: Plan, batch: Batch, gradient: Array, status: Array) -> list[A
     return [routed[group.shape.dim] if group.maximum else gradient for group in plan.updates]
 
 
+def _lies_in_a_table(plan: Plan, array: Array) -> bool:
+    address = plan.device.address
+    if "spans" not in plan.memo:
+        written = [a for store in plan.stores for a in (store.weights, *store.state.values())]
+        plan.memo["spans"] = sorted((address(a), address(a) + a.nbytes) for a in written)
+    spans, start = plan.memo["spans"], address(array)
+    before_its_end = bisect.bisect(spans, (start + array.nbytes,))
+    return before_its_end > 0 and spans[before_its_end - 1][1] > start
+
+
 def update(
     plan: Plan,
     batch: Batch,
@@ -96,6 +107,8 @@ def update(
     """One fused step. `commit` is called if, and only if, rows are written."""
     kernels, status = _KERNELS[plan.device.name], bounds.new_status(plan, batch)
     groups, strict = [], bounds.mode == "raise"
+    if _lies_in_a_table(plan, gradient):
+        gradient = gradient.copy()  # or later rows would read what earlier ones wrote
     for group, source in zip(plan.updates, _sources(plan, batch, gradient, status)):
         rule = trace(plan.stores[group.tables[0]].optimizer, count, group.shape.dim)
         groups.append(GroupStep(group, _how(plan, group, rule, stochastic), rule.numbers, source))
