@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jagged import JaggedTensor, KeyedJaggedTensor
+from jagged.backend.devices import move
 from jagged.backend.dtypes import FLOAT32, Array
 from tbe import _engine
 from tbe._batch import Batch, prepare
@@ -20,10 +21,10 @@ class UnpooledLookup(Collection):
         prepared = prepare(plan, batch)
         out = _engine.lookup(plan, prepared, self._bounds, self._output_dtype)
         source, layout, result = prepared.source, prepared.layout, {}
-        positions = plan.positions(source._keys)
+        positions, all_lengths = plan.positions(source._keys), move(source.lengths(), plan.device)
         for (key, feature, _), start, count, dim in zip(plan.outputs, layout.starts, layout.bags, plan.dims):
             first = sum(source._strides[: positions[feature]])
-            lengths = source.lengths()[first : first + source._strides[positions[feature]]]
+            lengths = all_lengths[first : first + source._strides[positions[feature]]]
             result[key] = JaggedTensor(out[start : start + count * dim].reshape(count, dim), lengths=lengths)
         return result
 
