@@ -179,6 +179,8 @@ def row_step(
 ) -> RowStep:
     """How to step rows of any of `weights`, which share a dim and a dtype."""
     dim, dtype = weights[0].shape[1], weights[0].dtype
+    if [array.ndim == 2 for array in state] != list(program.per_element) * len(weights):
+        raise ValueError("the optimizer's `state` is no longer what it was when the table's state was made")
     state = [array for array in state if array.ndim == 2]
     return RowStep(
         RowShape.on(device.name, dim, dtype.itemsize),
