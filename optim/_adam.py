@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from optim import _settings
+from optim._decay import decay
 from optim._optimizer import Optimizer
 from optim._state import PER_ELEMENT, PER_ROW, StateKind
 from optim.rowmath import Row, mean, sqrt
@@ -29,7 +30,7 @@ class Moments(Optimizer):
         v = beta2 * v + (1 - beta2) * squared
         # Multiplying by reciprocals leaves one division per element.
         unbiased_m, unbiased_v = m * (1 / (1 - beta1**t)), v * (1 / (1 - beta2**t))
-        return unbiased_m / (sqrt(unbiased_v) + self.eps) + self.weight_decay * w, m, v
+        return unbiased_m / (sqrt(unbiased_v) + self.eps) + decay(self.weight_decay, w), m, v
 
 
 @dataclass
