@@ -46,6 +46,7 @@ def prepare_step(
     step: int,
     *,
     seed: int = 0,
+    origin: tuple[int, int] = (0, 0),
     stochastic: bool = True,
     name: str = "the array",
 ) -> Callable[[], None]:
@@ -71,7 +72,7 @@ def prepare_step(
     rule = trace(optimizer, step, dim)
     how = _fusion.row_step(device, [weights], state, stochastic, rule.program)
     kernel = _step_kernel(how, Dense.on(device.name, "float32", 4 * dim, device.address(values)))
-    table = tuple(map(np.int64, _fusion.describe_table(device, weights, state, seed)))
+    table = tuple(map(np.int64, _fusion.describe_table(device, weights, state, seed, origin)))
 
     arguments = (gradient.rows, device.address(values), table, step, rule.numbers)
     device.compile(kernel, *arguments, lanes=how.shape.lanes)

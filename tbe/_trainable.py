@@ -155,6 +155,7 @@ class Trainable(Collection):
             gradient,
             self._step + 1,
             seed=table_seed(self._settings.seed, name),
+            origin=store.origin,
             stochastic=self._settings.stochastic_rounding,
             name=f"table {name!r}",
         )

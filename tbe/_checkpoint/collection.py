@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -128,7 +129,7 @@ def load(
 
     `mmap_mode="r"` leaves the tables in the file, read-only; `"c"` lets them train, in private copies
     of the pages that change. `optimizers` lists the user-written classes that the file uses: nothing
-    that a file names is ever imported.
+    that a file names is ever imported. The folder of a sharded collection loads too, without MPI.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -144,6 +145,13 @@ def load(
         raise ValueError(
             f"a mapped file stays on the host: use device='cpu', or mmap_mode=None for {device!r}"
         )
+
+    if os.path.isdir(path):
+        from tbe.distributed._folder import load_whole  # it is built on this module
+
+        if mmap_mode is not None:
+            raise ValueError(f"{path} is a folder of shards, which cannot be mapped; load it and save a file")
+        return load_whole(path, home, classes)
 
     with open_tensors(path, _FORMAT, _VERSION) as file:
         description = json.loads(file.metadata["collection"])

@@ -214,6 +214,19 @@ class TensorFile:
                 flat[first : first + len(values)] = device.put(values if device is CPU else values.copy())
         return out
 
+    def blocks(self, name: str, rows: range) -> Iterator[tuple[int, np.ndarray]]:
+        """(first row, rows) for each block of those rows of a tensor, but for holes in the file."""
+        dtype, shape, start, _ = self.entries[name]
+        height = block_height(shape, dtype.itemsize)
+        for first in rows[::height]:
+            block = np.empty((min(height, rows.stop - first), *shape[1:]), dtype)
+            position = start + first * block[:1].nbytes
+            if not self._is_hole(position, block.nbytes):
+                self._file.seek(position)
+                if self._file.readinto(_bytes_of(block).data) != block.nbytes:  # type: ignore[attr-defined]
+                    raise ValueError("it was truncated while it was being read")
+                yield first, block
+
     def map(self, name: str, mode: str) -> np.ndarray:
         """A tensor that stays in the file: read-only ("r") or copy-on-write ("c"). It outlives `self`."""
         dtype, shape, start, stop = self.entries[name]

@@ -1,0 +1,93 @@
+"""Single-threaded ranks against one single-threaded process, on the same samples.
+
+mpiexec -n 2 python -m benchmarks.sharded [workload]
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+from mpi4py import MPI
+
+import jagged
+from benchmarks.timing import markdown, milliseconds
+from benchmarks.workloads import BATCHES, WORKLOADS
+from jagged.backend.memory import format_bytes
+from tbe import Table
+from tbe.distributed import ShardedEmbeddingBagCollection
+
+ROUNDS, STEPS = 9, 2 * BATCHES
+comm = MPI.COMM_WORLD
+
+
+def alone(call: Callable[[], float]) -> float:
+    """Run `call` on rank 0. The others sleep, because a rank that waits in MPI spins."""
+    result = call() if comm.rank == 0 else None
+    done = comm.Ibarrier()
+    while not done.Test():
+        time.sleep(0.02)
+    return comm.bcast(result)
+
+
+def main() -> None:
+    jagged.set_num_threads(1)
+    name = sys.argv[1] if sys.argv[1:] else "multihot"
+    workload = WORKLOADS[name]
+    tables = [Table(*shape) for shape in zip(workload.keys, workload.rows, workload.dims)]
+    joined, gradient = workload.jagged(workload.batches()), workload.gradient()
+    mine = slice(workload.batch * comm.rank // comm.size, workload.batch * (comm.rank + 1) // comm.size)
+    batches = [batch[mine] for batch in joined]
+    whole = workload.collection() if comm.rank == 0 else None
+
+    def single() -> float:
+        start = time.perf_counter()
+        for step in range(STEPS):
+            whole(joined[step % BATCHES])
+            whole.update(joined[step % BATCHES], gradient)
+        return (time.perf_counter() - start) / STEPS
+
+    def sharded(bags: ShardedEmbeddingBagCollection) -> float:
+        comm.Barrier()
+        start, upcoming = time.perf_counter(), bags.input_dist(batches[0])
+        for step in range(1, STEPS + 1):
+            batch, upcoming = upcoming, bags.input_dist(batches[step % BATCHES]) if step < STEPS else None
+            bags(batch)
+            bags.update(batch, gradient[mine])
+        return comm.allreduce(time.perf_counter() - start, MPI.MAX) / STEPS
+
+    alone(single)
+    expected = comm.bcast(whole(joined[0]).values() if comm.rank == 0 else None)[mine]
+    rows = []
+    for kind in ("table", "row", "column"):
+        bags = ShardedEmbeddingBagCollection(tables, comm, sharding=kind, seed=0)
+        sharded(bags)
+        np.testing.assert_allclose(bags(batches[0]).values(), expected, rtol=1e-4, atol=1e-4)
+        before = bags.profile()
+        pairs = [(alone(single), sharded(bags)) for _ in range(ROUNDS)]
+        used = np.array([np.subtract(after, before[stage]) for stage, after in bags.profile().items()])
+        seconds, sent = comm.allreduce(used).T / (ROUNDS * STEPS)
+        rows.append(
+            [
+                kind,
+                *map(milliseconds, seconds / comm.size),
+                format_bytes(sent[0]),
+                format_bytes(sent[1:].sum()),
+                *(milliseconds(statistics.median(times)) for times in zip(*pairs)),
+                f"{statistics.median(one / many for one, many in pairs):.2f}x",
+            ]
+        )
+        del bags
+    if comm.rank == 0:
+        print(
+            f"`{name}` with SGD: a step is a lookup and an update of {workload.batch:,} samples in all. "
+            "Stage times are means over steps and ranks, waiting included; bytes are those that all ranks "
+            "send to others in a step.\n"
+        )
+        totals = ["Ids sent", "Rows and gradients sent", "1 process", f"{comm.size} ranks", "Throughput"]
+        print(markdown(["Sharding", *before, *totals], rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,199 @@
+"""Deciding which rank holds which part of each table. Nothing here needs MPI."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jagged._arguments import as_size
+from jagged.backend.dtypes import ROW_DTYPES, row_dtype_name
+from jagged.backend.memory import format_bytes
+from optim import SGD, Optimizer
+from tbe._table import Table, check_optimizer
+from tbe._trainable import checked_tables
+from tbe.distributed._exactness import cut, why_inexact
+
+_KINDS = ("auto", "table", "row", "column")
+_SMALL = 16 << 20  # cutting a smaller table adds more traffic than its balance is worth
+_NARROWEST = 32  # columns; narrower shards waste cache lines, and each one sorts all the ids again
+
+
+class Shard(NamedTuple):
+    """The part of a table that one rank holds."""
+
+    rank: int
+    rows: range
+    columns: range
+
+
+class Entry(NamedTuple):
+    """A table, the optimizer that trains it, and what it costs."""
+
+    table: Table
+    optimizer: Optimizer | None
+
+    @property
+    def whole(self) -> tuple[range, range]:
+        return range(self.table.num_embeddings), range(self.table.embedding_dim)
+
+    @property
+    def work(self) -> int:
+        return len(self.table.features) * self.table.embedding_dim
+
+    def size(self, rows: range, columns: range) -> int:
+        """The bytes of that part, with its optimizer state."""
+        state = self.optimizer.state.values() if self.optimizer else ()
+        weights = len(rows) * len(columns) * ROW_DTYPES[self.table.dtype].itemsize
+        return weights + sum(4 * math.prod(kind.shape(len(rows), len(columns))) for kind in state)
+
+
+def entries_of(tables: Iterable[Table], optimizer: Optimizer | None) -> list[Entry]:
+    check_optimizer(optimizer, "ShardedEmbeddingBagCollection")
+    default = SGD() if optimizer is None else optimizer
+    return [Entry(t, (t.optimizer or default) if t.trainable else None) for t in checked_tables(tables)]
+
+
+@dataclass(frozen=True, repr=False)
+class ShardingPlan:
+    """Where every table lies. Print it for a summary."""
+
+    sharding: dict[str, str]  # "table", "row" or "column", by table
+    shards: dict[str, tuple[Shard, ...]]  # by table, in the order of their ranks; none is empty
+    memory: tuple[int, ...]  # bytes of weights and optimizer state, by rank
+    traffic: dict[str, int]  # bytes of pooled rows that one sample's lookup moves, by table
+
+    def __repr__(self) -> str:
+        lines = [("table", "sharding", "ranks", "largest shard", "pooled per sample")]
+        for name, shards in self.shards.items():
+            first, last = shards[0], shards[-1]
+            ranks = str(first.rank) if first is last else f"{first.rank}-{last.rank}"
+            shape = f"{len(first.rows):,} x {len(first.columns)}"
+            lines.append((name, self.sharding[name], ranks, shape, format_bytes(self.traffic[name])))
+        widths = [max(map(len, column)) for column in zip(*lines)]
+        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        least, most = format_bytes(min(self.memory)), format_bytes(max(self.memory))
+        return "\n".join([*text, f"memory per rank: {most if least == most else f'{least} to {most}'}"])
+
+
+def requested_kinds(entries: Sequence[Entry], sharding: Any) -> dict[str, str]:
+    names = [entry.table.name for entry in entries]
+    given = sharding if isinstance(sharding, Mapping) else dict.fromkeys(names, sharding)
+    for name, kind in given.items():
+        if name not in names:
+            raise ValueError(f"sharding names {name!r}, but the tables are {names}")
+        if not isinstance(kind, str) or kind not in _KINDS:
+            raise ValueError(f"sharding must be one of {_KINDS}, or a dict of them by table; got {kind!r}")
+    return {name: given.get(name, "auto") for name in names}
+
+
+def checked_memory(memory: Any) -> float | None:
+    if memory is not None and (isinstance(memory, bool) or not isinstance(memory, numbers.Real)):
+        raise TypeError(f"memory_per_rank must be a number of bytes or None, got {memory!r}")
+    if memory is not None and not float(memory) > 0:
+        raise ValueError(f"memory_per_rank must be above 0, got {memory}")
+    return None if memory is None else float(memory)
+
+
+def _best_cut(entry: Entry, ranks: int) -> str | None:
+    """Columns move 1 / ranks of the pooled bytes that rows do, but only some rules allow them."""
+    table, optimizer = entry
+    # A user's rule might look at whole rows at some later step.
+    known = optimizer is None or type(optimizer).__module__.startswith("optim._")
+    by_column = known and not why_inexact(table, optimizer, "column", ranks)
+    by_row = not why_inexact(table, optimizer, "row", ranks)
+    if by_column and (not by_row or table.embedding_dim >= _NARROWEST * ranks):
+        return "column"
+    return "row" if by_row else None
+
+
+def _place(
+    entries: Sequence[Entry], kinds: dict[str, str], ranks: int, by_work: bool
+) -> tuple[dict[str, tuple[Shard, ...]], list[int]]:
+    """Cut tables lie across the ranks. Whole ones go, heaviest first, to the least loaded rank."""
+    total_size, total_work = sum(e.size(*e.whole) for e in entries), sum(e.work for e in entries)
+
+    def load(entry: Entry) -> float:
+        return entry.size(*entry.whole) / total_size + by_work * entry.work / total_work
+
+    shards, memory, loads = {}, [0] * ranks, [0.0] * ranks
+    for entry in sorted(entries, key=lambda e: (kinds[e.table.name] == "table", -load(e))):
+        name, (rows, columns) = entry.table.name, entry.whole
+        if kinds[name] == "row":
+            parts = [Shard(rank, block, columns) for rank, block in enumerate(cut(len(rows), ranks))]
+        elif kinds[name] == "column":
+            parts = [Shard(rank, rows, block) for rank, block in enumerate(cut(len(columns), ranks))]
+        else:
+            parts = [Shard(loads.index(min(loads)), rows, columns)]
+        shards[name] = tuple(part for part in parts if part.rows and part.columns)
+        for rank, *part in shards[name]:
+            memory[rank] += entry.size(*part)
+            loads[rank] += load(entry) * entry.size(*part) / entry.size(rows, columns)
+    return {entry.table.name: shards[entry.table.name] for entry in entries}, memory
+
+
+def make_plan(
+    entries: Sequence[Entry], ranks: int, sharding: Any, limit: float, output_dtype: str, step: int = 1
+) -> ShardingPlan:
+    """The first plan within `limit` bytes a rank, as ever more tables are cut; or else the tightest."""
+    requested = requested_kinds(entries, sharding)
+    for table, optimizer in entries:
+        if reason := why_inexact(table, optimizer, requested[table.name], ranks, step):
+            raise ValueError(reason)
+    kinds = {name: "table" if kind == "auto" else kind for name, kind in requested.items()}
+
+    sizes = {entry.table.name: entry.size(*entry.whole) for entry in entries}
+    free = [e for e in entries if requested[e.table.name] == "auto" and ranks > 1]
+    cuts = {entry.table.name: kind for entry in free if (kind := _best_cut(entry, ranks))}
+    waiting = sorted(cuts, key=sizes.__getitem__)
+    too_large = min(limit, max(_SMALL, 1.25 * sum(sizes.values()) / ranks))
+    while waiting and sizes[waiting[-1]] > too_large:
+        name = waiting.pop()
+        kinds[name] = cuts[name]
+
+    shards, memory = _place(entries, kinds, ranks, by_work=True)
+    while max(memory) > limit:
+        shards, memory = _place(entries, kinds, ranks, by_work=False)
+        if max(memory) <= limit or not waiting:
+            break
+        name = waiting.pop()
+        kinds[name] = cuts[name]
+        shards, memory = _place(entries, kinds, ranks, by_work=True)
+
+    itemsize, traffic = ROW_DTYPES[output_dtype].itemsize, {}
+    for entry in entries:
+        name = entry.table.name
+        traffic[name] = entry.work * (4 * len(shards[name]) if kinds[name] == "row" else itemsize)
+    return ShardingPlan(kinds, shards, tuple(memory), traffic)
+
+
+def require_fit(plan: ShardingPlan, memory: Sequence[int], limit: float) -> None:
+    size = max(memory)
+    if size > limit:
+        raise MemoryError(
+            f"the tables do not fit on {len(memory)} rank(s): rank {memory.index(size)} would hold "
+            f"{format_bytes(size)} ({size} bytes), but a rank has {format_bytes(limit)}\n{plan}"
+        )
+
+
+def plan_sharding(
+    tables: Iterable[Table],
+    ranks: int,
+    *,
+    sharding: str | Mapping[str, str] = "auto",
+    optimizer: Optimizer | None = None,
+    output_dtype: Any = "float32",
+    memory_per_rank: float | None = None,
+) -> ShardingPlan:
+    """The plan that a collection would follow on `ranks` ranks. Nothing is allocated.
+
+    >>> plan_sharding([Table("items", 10**8, 16), Table("shops", 1000, 16)], 4)
+    table  sharding  ranks  largest shard    pooled per sample
+    items  row       0-3    25,000,000 x 16  256 B
+    shops  table     0      1,000 x 16       64 B
+    memory per rank: 1.49 GiB
+    """
+    limit, dtype = checked_memory(memory_per_rank) or math.inf, row_dtype_name(output_dtype, "output_dtype")
+    plan = make_plan(entries_of(tables, optimizer), as_size(ranks, "ranks", 1), sharding, limit, dtype)
+    require_fit(plan, plan.memory, limit)
+    return plan

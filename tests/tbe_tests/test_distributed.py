@@ -1,0 +1,66 @@
+"""Sharded collections under a real mpiexec. The checks themselves are in `distributed_checks.py`."""
+
+import re
+
+import distributed_checks
+import numpy as np
+import pytest
+from distributed_support import mpiexec, needs_mpi
+from support import ROOT
+
+import tbe
+
+pytestmark = needs_mpi
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_every_check_passes(ranks, tmp_path):
+    status, output = mpiexec(ranks, distributed_checks.__file__, tmp_path, timeout=900)
+    assert status == 0, output
+    assert re.findall(r"^passed (\w+)", output, re.MULTILINE) == list(distributed_checks.CHECKS)
+
+
+def test_the_manuals_example_runs_on_two_ranks(tmp_path):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / "sharding.md").read_text(), re.S | re.M)
+    status, output = mpiexec(2, "-c", "\n".join(blocks), cwd=tmp_path)
+    assert status == 0, output
+    assert tbe.load(tmp_path / "checkpoint").step == 5
+
+
+KILLED_SAVE = """
+import os, signal, sys
+from mpi4py import MPI
+from tbe import Table
+from tbe.distributed import ShardedEmbeddingBagCollection
+
+bags = ShardedEmbeddingBagCollection([Table("a", 4, 2, init=[[1, 2]] * 4)], MPI.COMM_WORLD, sharding="row")
+bags.save(sys.argv[1])
+bags.weights("a")[:] = 9
+replace = os.replace
+
+def die_before_the_manifest(draft, target):
+    if target.name == "manifest.json":
+        os.kill(os.getpid(), signal.SIGKILL)
+    replace(draft, target)
+
+os.replace = die_before_the_manifest
+bags.save(sys.argv[1])
+"""
+NEXT_SAVE = """
+import sys, tbe.distributed
+from mpi4py import MPI
+tbe.distributed.load(sys.argv[1], MPI.COMM_WORLD).save(sys.argv[1])
+"""
+
+
+def test_a_kill_during_a_save_leaves_the_previous_checkpoint_and_the_next_save_tidies_up(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    status, output = mpiexec(2, "-c", KILLED_SAVE, tmp_path)
+    assert status != 0
+    assert len(list(tmp_path.glob("shard-*"))) == 4, output
+    np.testing.assert_array_equal(tbe.load(tmp_path).weights("a"), [[1, 2]] * 4)
+
+    status, output = mpiexec(1, "-c", NEXT_SAVE, tmp_path)
+    assert status == 0, output
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".safetensors", ".txt"]
+    np.testing.assert_array_equal(tbe.load(tmp_path).weights("a"), [[1, 2]] * 4)
