@@ -98,7 +98,7 @@ def describe_optimizers(
 
 def checked_classes(optimizers: Any) -> list[type[Optimizer]]:
     """The `optimizers` argument of a load."""
-    classes = list(optimizers) if isinstance(optimizers, Iterable) else [None]
+    classes: list[Any] = list(optimizers) if isinstance(optimizers, Iterable) else [None]
     if not all(isinstance(cls, type) and issubclass(cls, Optimizer) for cls in classes):
         raise TypeError(f"optimizers must be a list of subclasses of optim.Optimizer, got {optimizers!r}")
     return list(dict.fromkeys(classes))
