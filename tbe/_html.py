@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jagged._html import box, count, faint, name, table
 from jagged.backend.memory import format_bytes
+from tbe._quantized.format import Quantized
 from tbe._store import Store
 
 _TABLES, _FEATURES = 20, 4  # the most that is shown
@@ -30,7 +31,7 @@ def _row(store: Store, colour: int, pooled: bool) -> list[str]:
         name(about.name),
         f"{about.num_embeddings:,}",
         f"{about.embedding_dim:,}",
-        about.dtype if store.packed is None else "quantized",
+        f"{store.packed.bits}-bit" if isinstance(store.packed, Quantized) else about.dtype,
         " ".join(features),
         about.pooling if pooled else faint("none"),
         _optimizer(store),

@@ -268,6 +268,25 @@ def test_a_state_dict_that_does_not_fit_is_refused():
     assert_state(ours, {**before, "a.weight": other["a.weight"]})
 
 
+def test_a_read_only_mapping_is_never_written(tmp_path):
+    ours = module()
+    ours.bags.save(tmp_path / "bags")
+    mapped = tbe.torch.EmbeddingBagModule(tbe.load(tmp_path / "bags", mmap_mode="r"))
+    mapped.state_dict()["a.weight"].zero_()
+    with pytest.raises(RuntimeError, match="a.weight is read-only"):
+        mapped.load_state_dict(module(seed=1).state_dict())
+    assert_state(mapped, ours.state_dict())
+
+
+def test_a_quantized_collection_serves():
+    ours, batch = module(), random_batch(0)
+    served = tbe.torch.EmbeddingBagModule(tbe.quantize(ours.bags, 8))
+    torch.testing.assert_close(served(batch), ours(batch), atol=0.01, rtol=0)
+    assert not served(batch).requires_grad
+    with pytest.raises(ValueError, match="detach"):
+        served(batch, torch.ones(len(batch.values()), requires_grad=True))
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="EmbeddingBagCollection, got list"):
         tbe.torch.EmbeddingBagModule([])

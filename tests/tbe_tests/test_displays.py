@@ -10,7 +10,7 @@ from support import on
 
 from jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from optim import RowwiseAdagrad
-from tbe import EmbeddingBagCollection, EmbeddingCollection, Table
+from tbe import EmbeddingBagCollection, EmbeddingCollection, Table, quantize
 
 EMPTY, MORE, TIMES = map(unescape, ("&empty;", "&hellip;", "&times;"))
 
@@ -82,6 +82,7 @@ def test_a_collection_is_described_without_a_read(device, reads):
     ]
     assert not reads
     assert cells(EmbeddingCollection(tables[1:]))[1][5] == "none"
+    assert cells(quantize(bags, 4))[1][3:] == ["4-bit", "seen bought", "mean", "frozen", "8 KiB", "none"]
 
 
 def test_names_are_escaped():
