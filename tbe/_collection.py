@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,8 +10,9 @@ from typing import Any, Self
 from jagged.backend.devices import CPU, Device, get_device
 from jagged.backend.dtypes import ROW_DTYPES, Array
 from jagged.backend.memory import format_bytes
+from tbe import _html
 from tbe._bounds import Bounds
-from tbe._locks import ProcessLock
+from tbe._locks import WriteLock
 from tbe._plan import Plan
 from tbe._store import Store
 from tbe._table import Table
@@ -33,7 +35,7 @@ class Collection:
         self._output_dtype = ROW_DTYPES[settings.output_dtype]
         self._bounds = Bounds(settings.bounds_check)
         self._plan = Plan(stores, device, self._pooled, settings.seed)
-        self._writing = ProcessLock()  # updates take turns, and copies wait for them
+        self._writing = WriteLock()  # updates take turns, and copies wait for them
 
     @classmethod
     def _from_stores(cls, stores: Sequence[Store], device: Device, settings: Settings, step: int = 0) -> Self:
@@ -79,6 +81,12 @@ class Collection:
         target = get_device(device)
         return self if target is self._plan.device else self._copy_to(target, list(self._stores.values()))
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file for `tbe.load`. A file at `path` is replaced whole, or not at all."""
+        from tbe._checkpoint.collection import save  # it imports every kind of collection
+
+        save(self, path)
+
     def _portable_stores(self) -> list[Store]:
         """The stores without `init`, which is spent, and may be huge or impossible to pickle."""
         stores = self._stores.values()
@@ -108,6 +116,10 @@ class Collection:
         device = get_device(name)
         self._assemble([store.copy_to(device) for store in stores], device, settings, step)  # aligned again
         self._bounds = copy.copy(bounds)
+
+    def _repr_html_(self) -> str:
+        stores = list(self._stores.values())
+        return _html.collection(type(self).__name__, stores, self.device, self._step, self._pooled)
 
     def __repr__(self) -> str:
         stores = list(self._stores.values())
