@@ -37,8 +37,8 @@ def _bucketize(bags: _Bags, block: int, shards: int) -> tuple[list[_Bags], Any]:
     weights = bags.weights if weighted else None
     out = block_bucketize(bags.lengths, bags.ids, [block], shards, weights, return_permute=weighted)
     lengths = out.lengths.reshape(shards, len(bags.lengths))
-    sizes = lengths.sum(1).tolist()
-    parts = zip(lengths, _split(out.indices, sizes), _split(out.weights if weighted else bags.weights, sizes))
+    sizes, bucketed = lengths.sum(1).tolist(), bags.weights if out.weights is None else out.weights
+    parts = zip(lengths, _split(out.indices, sizes), _split(bucketed, sizes))
     return [_Bags(*part) for part in parts], out.unbucketize_permute
 
 
