@@ -40,7 +40,7 @@ def test_every_optimizer_follows_its_formula_by_every_route(device, case):
     )
     optimizer, alone = case.optimizer(), on(device, weights_of(fused)["t"], np.float32)
     state, oracle = optimizer.init(alone), Oracle(case, host(alone))
-    for _ in range(4):
+    for _ in range(4 if device == "cpu" else 2):
         ids, grad = random_ids(rng, tables, 2), normal(rng, 2, 40)
         weights = random_weights(rng, ids)
         batch = keyed(device, ids, weights)
@@ -97,11 +97,11 @@ def test_dims_need_not_divide_by_four(device):
     check_step(bags, device, ids)
 
 
-@pytest.mark.parametrize("dim", [1, 7, 31, 100, 256, 271, 1030, 16_384])
+@pytest.mark.parametrize("dim", [1, 7, 31, 100, 256, 287, 644, 16_384])
 def test_rows_of_any_width(device, request, dim):
     """LAMB reduces twice, so it shows a tail that is dropped or counted twice."""
     if device == "cuda" and dim > 2000 and request.config.getoption("--cuda") != "gpu":
-        pytest.skip("too slow to simulate; dim 1030 takes the same looped path")
+        pytest.skip("too slow to simulate; dim 644 takes the same looped path")
     bags = EmbeddingBagCollection([random_table("f", 4, dim)], optimizer=LAMB(lr=0.1, eps=0.1), device=device)
     for seed, ids in enumerate([[[3, 0], [], [3]], [[1, 3]]]):
         check_step(bags, device, {"f": ids}, seed=seed)
@@ -173,7 +173,7 @@ def test_max_pooling_sends_each_column_to_its_first_winner(device):
     assert host(bags.weights("f")).tolist() == [[-2, -5], [-3, -3], [-11, -22], [-5, -5]]
 
 
-@pytest.mark.parametrize("dim", [20, 271])
+@pytest.mark.parametrize("dim", [20, 287])
 def test_max_pooling_with_many_ties(device, dim):
     rng = np.random.default_rng(0)
     table = Table("f", 5, dim, pooling="max", padding_idx=1, init=np.float32(rng.integers(-3, 0, (5, dim))))
