@@ -277,6 +277,28 @@ class CudaEmitter(Emitter):
         half = ir.IntType(16)
         return self._each(lambda x: self._ptx("cvt.rn.f16.f32 $0, $1;", "=h,f", half, x), np.uint16, value)
 
+    def _opaque(self, words: Vector) -> Vector:
+        """NVVM moves at most four elements at once, so it must not learn that these are eight halves."""
+        return self._each(lambda x: self._ptx("mov.b32 $0, $1;", "=r,r", _I32, x), np.uint32, words)
+
+    def load(self, address: Vector, dtype: Any, width: int, alignment: int) -> Vector:
+        if (np.dtype(dtype).itemsize, width, alignment) != (2, 8, 16):
+            return super().load(address, dtype, width, alignment)
+        words = self._opaque(super().load(address, np.uint32, 4, alignment))
+        return Vector(self, self.builder.bitcast(words.value, _llvm_type(dtype, width)), dtype)
+
+    def store(self, address: Vector, value: Vector, alignment: int, stream: bool = False) -> None:
+        if (value.dtype.itemsize, value.size, alignment) == (2, 8, 16):
+            words = self.builder.bitcast(value.value, _llvm_type(np.uint32, 4))
+            value = self._opaque(Vector(self, words, np.uint32))
+        super().store(address, value, alignment, stream)
+
+    def loop(self, count: int) -> Iterator[Vector]:
+        # NVVM would unroll any loop whose length it can see, which for long ones takes it many seconds.
+        length = _I64(count) if count <= 16 else self._ptx("mov.b64 $0, $1;", "=l,l", _I64, _I64(count))
+        with cgutils.for_range(self.builder, length) as loop:
+            yield Vector(self, loop.index, np.int64)
+
     def _warp_lane(self) -> Vector:
         return Vector(self, self._call("llvm.nvvm.read.ptx.sreg.laneid", _I32), np.uint32)
 
