@@ -1,8 +1,9 @@
-"""Single-threaded ranks against one single-threaded process, on the same samples.
+"""Single-threaded ranks against one single-threaded process.
 
 mpiexec -n 2 python -m benchmarks.sharded [workload]
 """
 
+import os
 import statistics
 import sys
 import time
@@ -33,12 +34,13 @@ def alone(call: Callable[[], float]) -> float:
 
 def main() -> None:
     jagged.set_num_threads(1)
+    if hasattr(os, "sched_setaffinity") and len(cores := sorted(os.sched_getaffinity(0))) >= comm.size:
+        os.sched_setaffinity(0, {cores[comm.rank]})  # as `mpiexec -bind-to core` would
     name = sys.argv[1] if sys.argv[1:] else "multihot"
     workload = WORKLOADS[name]
     tables = [Table(*shape) for shape in zip(workload.keys, workload.rows, workload.dims)]
     joined, gradient = workload.jagged(workload.batches()), workload.gradient()
     mine = slice(workload.batch * comm.rank // comm.size, workload.batch * (comm.rank + 1) // comm.size)
-    batches = [batch[mine] for batch in joined]
     whole = workload.collection() if comm.rank == 0 else None
 
     def single() -> float:
@@ -48,45 +50,51 @@ def main() -> None:
             whole.update(joined[step % BATCHES], gradient)
         return (time.perf_counter() - start) / STEPS
 
-    def sharded(bags: ShardedEmbeddingBagCollection) -> float:
+    def sharded(bags: ShardedEmbeddingBagCollection, batches: list, grad: np.ndarray) -> float:
         comm.Barrier()
         start, upcoming = time.perf_counter(), bags.input_dist(batches[0])
         for step in range(1, STEPS + 1):
             batch, upcoming = upcoming, bags.input_dist(batches[step % BATCHES]) if step < STEPS else None
             bags(batch)
-            bags.update(batch, gradient[mine])
+            bags.update(batch, grad)
         return comm.allreduce(time.perf_counter() - start, MPI.MAX) / STEPS
 
     alone(single)
     expected = comm.bcast(whole(joined[0]).values() if comm.rank == 0 else None)[mine]
+    split = [batch[mine] for batch in joined], gradient[mine]
+    full = [joined[(i + comm.rank) % BATCHES] for i in range(BATCHES)], gradient
     rows = []
-    for kind in ("table", "row", "column"):
+    for kind, inputs in (("table", split), ("table", full), ("row", split), ("column", split)):
         bags = ShardedEmbeddingBagCollection(tables, comm, sharding=kind, seed=0)
-        sharded(bags)
-        np.testing.assert_allclose(bags(batches[0]).values(), expected, rtol=1e-4, atol=1e-4)
-        before = bags.profile()
-        pairs = [(alone(single), sharded(bags)) for _ in range(ROUNDS)]
+        sharded(bags, *split)
+        np.testing.assert_allclose(bags(split[0][0]).values(), expected, rtol=1e-4, atol=1e-4)
+        sharded(bags, *inputs)
+        before, samples = bags.profile(), comm.allreduce(len(inputs[1]))
+        pairs = [(alone(single), sharded(bags, *inputs)) for _ in range(ROUNDS)]
         used = np.array([np.subtract(after, before[stage]) for stage, after in bags.profile().items()])
         seconds, sent = comm.allreduce(used).T / (ROUNDS * STEPS)
         rows.append(
             [
                 kind,
+                f"{samples:,}",
                 *map(milliseconds, seconds / comm.size),
                 format_bytes(sent[0]),
                 format_bytes(sent[1:].sum()),
                 *(milliseconds(statistics.median(times)) for times in zip(*pairs)),
-                f"{statistics.median(one / many for one, many in pairs):.2f}x",
+                f"{statistics.median(one / many for one, many in pairs) * samples / workload.batch:.2f}x",
             ]
         )
         del bags
     if comm.rank == 0:
         print(
-            f"`{name}` with SGD: a step is a lookup and an update of {workload.batch:,} samples in all. "
+            f"`{name}` with SGD: a step is a lookup and an update. The one process always takes "
+            f"{workload.batch:,} samples a step, the ranks share the number in the Samples column, "
+            "and throughput compares samples per second. "
             "Stage times are means over steps and ranks, waiting included; bytes are those that all ranks "
             "send to others in a step.\n"
         )
         totals = ["Ids sent", "Rows and gradients sent", "1 process", f"{comm.size} ranks", "Throughput"]
-        print(markdown(["Sharding", *before, *totals], rows))
+        print(markdown(["Sharding", "Samples", *before, *totals], rows))
 
 
 if __name__ == "__main__":

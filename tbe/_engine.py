@@ -23,10 +23,11 @@ _KERNELS: dict[str, ModuleType] = {"cpu": cpu, "cuda": cuda}
 _ROW_DTYPES = tuple(ROW_DTYPES.values())
 
 
-def lookup(plan: Plan, batch: Batch, bounds: Bounds, dtype: np.dtype) -> Array:
+def lookup(plan: Plan, batch: Batch, bounds: Bounds, dtype: np.dtype, out: Array = None) -> Array:
     """A (samples, width) matrix if the plan pools, else all outputs end to end."""
     layout = batch.layout
-    out = plan.device.rows((layout.samples, plan.width) if plan.pooled else (layout.size,), dtype)
+    if out is None:
+        out = plan.device.rows((layout.samples, plan.width) if plan.pooled else (layout.size,), dtype)
     status = bounds.new_status(plan, batch)
     _KERNELS[plan.device.name].lookup(plan, batch, out, status)
     bounds.settle(plan, batch, status)

@@ -7,8 +7,11 @@ import numpy as np
 
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import FLOAT32
+from jagged.backend.memory import _MAPPED_FROM
 from tbe.distributed._ranks import Ranks
 from tbe.distributed._routes import Columns, Routes
+
+_LARGE = 1 << 19  # bytes; such a buffer is rounded up to get huge pages, which MPI copies much faster
 
 
 class OutputDist:
@@ -23,8 +26,14 @@ class OutputDist:
         """Memory that is kept between steps, because fresh pages cost more than the copy into them."""
         size *= dtype.itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
-            self._buffers[name] = CPU.rows((size + size // 8,), np.uint8)
+            room = size + size // 8 if size < _LARGE else max(size + size // 8, _MAPPED_FROM)
+            self._buffers[name] = CPU.rows((room,), np.uint8, zeroed=True)
         return self._buffers[name][:size].view(dtype)
+
+    def joined(self, samples: Sequence[int], dtype: np.dtype) -> np.ndarray:
+        """Room for this rank's columns of all samples. Pooled rows and gradients take turns in it."""
+        shape = sum(samples), self._routes.everything.widths[self._ranks.rank]
+        return self._scratch("joined", shape[0] * shape[1], dtype).reshape(shape)
 
     def _blocks(self, samples: int, columns: Columns, dtype: np.dtype) -> tuple[np.ndarray, list[np.ndarray]]:
         """A buffer, and in it a matrix for each rank's columns of this rank's samples."""
@@ -90,8 +99,7 @@ class OutputDist:
                 np.clip(block, -limit, limit, out=block)
             block /= divisors[output]
 
-        width = routes.everything.widths[rank]
-        joined = self._scratch("joined", sum(samples) * width, gradient.dtype).reshape(sum(samples), width)
+        joined, width = self.joined(samples, gradient.dtype), routes.everything.widths[rank]
         flat, blocks = self._blocks(len(gradient), routes.everything, gradient.dtype)
         blocks[rank] = self._own(joined, samples)
         for block, copies in zip(blocks, routes.everything.copies):

@@ -137,11 +137,11 @@ class Pipeline:
         local, dtype = self.local, ROW_DTYPES[self.settings.output_dtype]
         computed = FLOAT32 if self.routes.sums else dtype
         with self.ranks.together():
-            if local is None:
-                pooled = np.empty((sum(batch._samples), 0), computed)
-            else:
+            pooled = self._output.joined(batch._samples, computed)
+            if local is not None:
                 joined = self._joined(batch, local, "lookup")
-                pooled = to_host(_engine.lookup(local._plan, joined, local._bounds, computed))
+                into = pooled if self.device is CPU else None
+                pooled = to_host(_engine.lookup(local._plan, joined, local._bounds, computed, into))
             self._lap("lookup")
         out = self.device.put(self._output.forward(pooled, batch._samples, batch._outgoing.divisors, dtype))
         self.skipped += batch._skipped

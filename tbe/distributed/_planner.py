@@ -129,6 +129,15 @@ def _place(
         for rank, *part in shards[name]:
             memory[rank] += entry.size(*part)
             loads[rank] += load(entry) * entry.size(*part) / entry.size(rows, columns)
+
+    # Alike tables trade places so that a rank's are neighbours: their columns are then copied as one block.
+    alike: dict[tuple[int, int], list[Entry]] = {}
+    for entry in entries:
+        if kinds[entry.table.name] == "table":
+            alike.setdefault((entry.size(*entry.whole), entry.work), []).append(entry)
+    for group in alike.values():
+        for entry, rank in zip(group, sorted(shards[e.table.name][0].rank for e in group)):
+            shards[entry.table.name] = (Shard(rank, *entry.whole),)
     return {entry.table.name: shards[entry.table.name] for entry in entries}, memory
 
 

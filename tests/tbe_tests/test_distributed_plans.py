@@ -39,6 +39,7 @@ def test_auto_keeps_like_tables_whole_and_spreads_them_evenly():
     plan = plan_sharding([Table(f"t{i}", 10**6, 64) for i in range(8)], 4)
     assert set(plan.sharding.values()) == {"table"}
     assert plan.memory == (2 * 256 * 10**6,) * 4
+    assert [shard.rank for (shard,) in plan.shards.values()] == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
 def test_auto_spreads_traffic_as_well_as_memory():
