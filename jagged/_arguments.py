@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jagged.backend.devices import CPU, Device, common_device, device_of
-from jagged.backend.dtypes import BFLOAT16, INDEX_DTYPES, INT32, INT64, Array
+from jagged.backend.dtypes import INDEX_DTYPES, INT32, INT64, Array, is_bfloat16
 
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
@@ -51,7 +51,7 @@ def as_array(data: Any, name: str) -> Array:
 def as_numbers(data: Any, name: str, ndims: tuple[int, ...] = (1,)) -> Array:
     """A new view of numeric `data`, so that reshaping the original changes nothing here."""
     array = as_array(data, name)
-    if array.dtype.kind not in "iufbc" and array.dtype != BFLOAT16:
+    if array.dtype.kind not in "iufbc" and not is_bfloat16(array.dtype):
         advice = "; hash_ids and Vocabulary turn strings into ids" if array.dtype.kind in "OUST" else ""
         raise TypeError(f"{name} must be numbers, got dtype {array.dtype}{advice}")
     if array.itemsize not in (1, 2, 4, 8, 16):

@@ -112,7 +112,7 @@ def concat_batches(parts: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
             raise ValueError(
                 f"concat_batches needs the same keys in the same order, got {list(keys)} and {part.keys()}"
             )
-    parts = [part._expanded() for part in parts]
+    parts = [part.expand() for part in parts]
     count = len(keys)
     # Seen as one batch with each key many times over, this is a permutation of keys.
     joined = parts[0]._from_bags(

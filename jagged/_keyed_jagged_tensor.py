@@ -278,8 +278,6 @@ class KeyedJaggedTensor(Container):
             return self
         return _by_sample.expand(self, as_size_or_none(expanded_lengths_sum, "expanded_lengths_sum"))
 
-    _expanded = expand
-
     # Whole batch
 
     def to(self, device: Any) -> "KeyedJaggedTensor":
@@ -388,11 +386,11 @@ class KeyedJaggedTensor(Container):
 
     def to_arrow(self) -> Any:
         """An Arrow table with a list column per key, and `<key>_weights` columns if weighted."""
-        return _convert.to_arrow(self.to(CPU)._expanded())
+        return _convert.to_arrow(self.to(CPU).expand())
 
     def to_scipy(self, num_columns: int | Mapping[str, int]) -> dict[str, Any]:
         """`{key: csr_array}` holding the weights, or ones. A dict of widths also selects the keys."""
-        return _convert.to_scipy(self.to(CPU)._expanded(), num_columns)
+        return _convert.to_scipy(self.to(CPU).expand(), num_columns)
 
     def to_torchrec(self) -> Any:
         """TorchRec's KeyedJaggedTensor, on the CPU."""

@@ -115,7 +115,7 @@ def _places(how: RowStep, table: Any, row: Any) -> list[tuple[Any, int]]:
 def prefetch_step(m: Any, how: RowStep, /, table: Any, row: Any) -> None:
     """Start loading all that `step_row` will touch. CPU only."""
     for address, size in _places(how, table, row):
-        rows.prefetch_span(m, size, address, write=True)
+        rows.prefetch_span(m, size, address)
 
 
 @primitive()

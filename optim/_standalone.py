@@ -8,7 +8,7 @@ import numpy as np
 
 from jagged.backend import rows
 from jagged.backend.devices import CPU, common_device, device_of
-from jagged.backend.dtypes import FLOAT32, MAX_DIM, ROW_DTYPES, Array
+from jagged.backend.dtypes import FLOAT32, MAX_DIM, ROW_ITEMSIZES, Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, item_kernel
 from optim import _fusion
@@ -79,16 +79,14 @@ def prepare_step(
     return lambda: device.launch(kernel, len(ids), *arguments, lanes=how.shape.lanes, work=3 * values.nbytes)
 
 
-def _check_in_place(array: Any, name: str, dtypes: list[np.dtype]) -> None:
+def _check_in_place(array: Any, name: str, dtypes: list[str]) -> None:
     on_host = device_of(array) is CPU
     if on_host and not isinstance(array, np.ndarray):
         raise TypeError(
             f"{name} must be a NumPy or CuPy array to be updated in place, got {type(array).__name__}"
         )
-    if array.dtype not in dtypes:
-        raise TypeError(
-            f"{name} must be {' or '.join(map(str, dtypes))} to be updated in place, got {array.dtype}"
-        )
+    if array.dtype.name not in dtypes or not array.dtype.isnative:
+        raise TypeError(f"{name} must be {' or '.join(dtypes)} to be updated in place, got {array.dtype}")
     if not array.flags.c_contiguous or (on_host and not array.flags.aligned):
         raise ValueError(f"{name} must be C-contiguous and aligned to be updated in place")
     if on_host and not array.flags.writeable:
@@ -96,7 +94,7 @@ def _check_in_place(array: Any, name: str, dtypes: list[np.dtype]) -> None:
 
 
 def _check_weight(weight: Any) -> None:
-    _check_in_place(weight, "weight", list(ROW_DTYPES.values()))
+    _check_in_place(weight, "weight", list(ROW_ITEMSIZES))
     if weight.ndim != 2 or not 1 <= weight.shape[1] <= MAX_DIM:
         raise ValueError(f"weight must be (rows, dim) with dim from 1 to {MAX_DIM}, got shape {weight.shape}")
 
@@ -116,7 +114,7 @@ def apply(optimizer: Any, weight: Array, state: State, gradient: SparseGradient)
             f"{type(optimizer).__name__} keeps the state {list(optimizer.state)}, got {list(state)}"
         )
     for name, kind in optimizer.state.items():
-        _check_in_place(state[name], f"state {name!r}", [FLOAT32])
+        _check_in_place(state[name], f"state {name!r}", ["float32"])
         common_device(weight=weight, state=state[name])
         if state[name].shape != kind.shape(*weight.shape):
             raise ValueError(

@@ -32,7 +32,7 @@ class Graph:
     def symbol(self, value: Any) -> "Symbol":
         if type(value) is Symbol and value.graph is self:
             return value
-        if type(value) is not float and not isinstance(value, numbers.Real | np.bool_):
+        if type(value) not in (float, int, bool) and not isinstance(value, numbers.Real | np.bool_):
             if not (isinstance(value, np.ndarray) and value.ndim == 0):
                 raise TypeError(f"a rule computes with rows and numbers, not {type(value).__name__}")
             value = value.item()
@@ -49,10 +49,18 @@ class Graph:
         return self.add(tuple(node), is_row)
 
 
+def _unary(operation: str) -> Callable[..., Any]:
+    return lambda self: self.graph.add((operation, self.node), self.is_row)
+
+
 def _operator(operation: str, swap: bool = False) -> Callable[..., Any]:
-    if swap:
-        return lambda self, other: self.graph.apply(operation, other, self)
-    return lambda self, *others: self.graph.apply(operation, self, *others)
+    def method(self: "Symbol", other: Any) -> "Symbol":
+        graph = self.graph
+        other = graph.symbol(other)
+        node = (operation, other.node, self.node) if swap else (operation, self.node, other.node)
+        return graph.add(node, self.is_row or other.is_row)
+
+    return method
 
 
 class Symbol:
@@ -72,7 +80,7 @@ class Symbol:
     __rpow__ = _operator("power", swap=True)
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = map(_operator, ("equal", "not_equal"))
-    __neg__, __abs__ = _operator("negative"), _operator("absolute")
+    __neg__, __abs__ = _unary("negative"), _unary("absolute")
     __and__ = __rand__ = _operator("minimum")
     __or__ = __ror__ = _operator("maximum")
 

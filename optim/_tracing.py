@@ -91,4 +91,4 @@ def trace(optimizer: Any, step: int, dim: int) -> TracedRule:
     except Exception as error:
         raise _explain(optimizer, error) from None
     program = Program(tuple(graph.nodes), tuple(output.node for output in outputs), per_element)
-    return TracedRule(program, tuple(map(np.float32, graph.numbers or [0])))
+    return TracedRule(program, tuple(np.array(graph.numbers or [0], np.float32)))

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from optim._symbols import Symbol
+
 __all__ = ["abs", "clip", "exp", "log", "maximum", "mean", "minimum", "norm", "sign", "sqrt", "sum", "where"]
 
 Row = Any  # a row, a per-row value or a number
@@ -65,9 +67,10 @@ def clip(x: Row, low: Row, high: Row) -> Row:
 
 def where(condition: Row, chosen: Row, other: Row) -> Row:
     """`chosen` where the condition holds, else `other`. NaN on the side not taken is dropped."""
+    for operand in (condition, chosen, other):
+        if type(operand) is Symbol:
+            return operand.graph.apply("where", condition, chosen, other)
     result = np.where(condition, chosen, other)
-    if not isinstance(result, np.ndarray):
-        return result
     if not any(isinstance(side, np.ndarray | np.generic) for side in (chosen, other)):
         return result.astype(np.float32) if result.ndim else float(result)
     return result[()]
@@ -75,12 +78,12 @@ def where(condition: Row, chosen: Row, other: Row) -> Row:
 
 def sum(x: Row) -> Row:
     """The sum of a row's elements."""
-    return _elementwise(np.sum, x)
+    return x.sum() if type(x) is Symbol else _elementwise(np.sum, x)
 
 
 def mean(x: Row) -> Row:
     """The mean of a row's elements."""
-    return _elementwise(np.mean, x)
+    return x.mean() if type(x) is Symbol else _elementwise(np.mean, x)
 
 
 def norm(x: Row) -> Row:

@@ -79,6 +79,6 @@ def _stored_positions(batch: KeyedJaggedTensor) -> Array:
             stride_per_key=list(batch._strides),
             inverse_indices=batch.inverse_indices(),
         )
-        ._expanded()
+        .expand()
         ._values
     )

@@ -59,8 +59,8 @@ def prepare(plan: Plan, batch: Any, every_key: bool = False) -> Batch:
                 "the batch is on cuda and the tables on the cpu; use batch.to('cpu') or bags.to('cuda')"
             )
         if not every_key:
-            batch = _only_needed_keys(plan, batch._expanded())
-    batch = batch._expanded()
+            batch = _only_needed_keys(plan, batch.expand())
+    batch = batch.expand()
 
     if max(len(batch._values), sum(batch._strides)) > MAX_BATCH:
         raise ValueError(

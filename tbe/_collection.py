@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from jagged.backend.devices import CPU, Device, get_device
-from jagged.backend.dtypes import ROW_DTYPES, Array
+from jagged.backend.dtypes import Array, dtype_named
 from jagged.backend.memory import format_bytes
 from tbe import _html
 from tbe._bounds import Bounds
@@ -32,7 +32,7 @@ class Collection:
     def _assemble(self, stores: Sequence[Store], device: Device, settings: Settings, step: int = 0) -> None:
         self._stores = {store.table.name: store for store in stores}
         self._settings, self._step = settings, step
-        self._output_dtype = ROW_DTYPES[settings.output_dtype]
+        self._output_dtype = dtype_named(settings.output_dtype)
         self._bounds = Bounds(settings.bounds_check)
         self._plan = Plan(stores, device, self._pooled, settings.seed)
         self._writing = WriteLock()  # updates take turns, and copies wait for them

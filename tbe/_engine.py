@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jagged.backend.devices import CPU, device_of
-from jagged.backend.dtypes import FLOAT32, ROW_DTYPES, Array, is_real
+from jagged.backend.dtypes import FLOAT32, Array, is_real, is_row_dtype
 from optim import SparseGradient
 from optim._fusion import RowStep, describe_table, row_step
 from optim._tracing import KEEP_GRADIENT, TracedRule, trace
@@ -20,7 +20,6 @@ from tbe._plan import Group, Plan
 from tbe._step import GroupStep, Step
 
 _KERNELS: dict[str, ModuleType] = {"cpu": cpu, "cuda": cuda}
-_ROW_DTYPES = tuple(ROW_DTYPES.values())
 
 
 def lookup(plan: Plan, batch: Batch, bounds: Bounds, dtype: np.dtype, out: Array = None) -> Array:
@@ -45,7 +44,7 @@ def checked_gradient(plan: Plan, gradient: Any, shape: tuple[int, ...], name: st
         raise TypeError(f"{name} must hold real numbers, got {gradient.dtype}")
     if gradient.shape != shape:
         raise ValueError(f"{name} must have the output's shape {shape}, got {gradient.shape}")
-    return home.contiguous(gradient, None if gradient.dtype in _ROW_DTYPES else FLOAT32)
+    return home.contiguous(gradient, None if is_row_dtype(gradient.dtype) else FLOAT32)
 
 
 def checked_limit(max_gradient: Any) -> float | None:

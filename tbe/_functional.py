@@ -6,7 +6,7 @@ import numpy as np
 
 from jagged import KeyedJaggedTensor
 from jagged.backend.devices import CPU, device_of
-from jagged.backend.dtypes import FLOAT32, INT64, ROW_DTYPES, Array, is_real
+from jagged.backend.dtypes import FLOAT32, INT64, Array, is_real, is_row_dtype
 from optim import SparseGradient
 from tbe._bags import EmbeddingBagCollection
 from tbe._collection import Settings
@@ -24,7 +24,7 @@ def _around(weight: Any, pooling: str) -> EmbeddingBagCollection:
         raise TypeError(f"weight must hold real numbers, got {weight.dtype}")
     if weight.ndim != 2:
         raise ValueError(f"weight must be (rows, dim), got shape {weight.shape}")
-    weight = device.contiguous(weight, None if weight.dtype in ROW_DTYPES.values() else FLOAT32)
+    weight = device.contiguous(weight, None if is_row_dtype(weight.dtype) else FLOAT32)
     table = Table("weight", *weight.shape, features=["indices"], pooling=pooling, dtype=weight.dtype)
     return EmbeddingBagCollection._from_stores([Store(table, weight)], device, Settings())
 

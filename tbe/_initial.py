@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from jagged.backend.devices import Device, to_host
-from jagged.backend.dtypes import ROW_DTYPES, Array, is_real
+from jagged.backend.dtypes import Array, dtype_named, is_real
 from tbe._table import Table
 
 _BLOCK_ELEMENTS = 1 << 18
@@ -42,7 +42,7 @@ def starts_at_zero(table: Table) -> bool:
 
 def initial_rows(table: Table, seed: int, device: Device, rows: range, columns: range) -> Array:
     """That part of the table, with never more than one block of scratch."""
-    dtype = ROW_DTYPES[table.dtype]
+    dtype = dtype_named(table.dtype)
     out = device.rows((len(rows), len(columns)), dtype, zeroed=True)
     if starts_at_zero(table):
         return out

@@ -61,6 +61,7 @@ class Layout(NamedTuple):
     size: int  # elements in the output
     starts: list[int]  # of each output, in declared order
     bags: list[int]
+    bag_spans: np.ndarray  # (2, features): each one's first bag, and the one after its last
 
     def output_format(self, device: Device, array: Array, group: Group) -> Dense:
         """How `group`'s blocks of the output, or of its gradient, are aligned."""
@@ -177,4 +178,5 @@ class Plan:
                 copies[feature] += 1
         features = np.array(rows, np.int64)
         size = self.width * bags[0] if self.pooled else starts[-1]
-        return Layout(features, self.device.put(features), max(bags), size, starts[:-1], bags)
+        spans = features[:, _fields.FIRST_BAG : _fields.BAGS + 1].T.cumsum(0)
+        return Layout(features, self.device.put(features), max(bags), size, starts[:-1], bags, spans)

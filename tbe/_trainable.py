@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jagged.backend.devices import CPU, Device, get_device
-from jagged.backend.dtypes import ROW_DTYPES, Array, row_dtype_name
+from jagged.backend.dtypes import ROW_ITEMSIZES, Array, row_dtype_name
 from jagged.backend.memory import require_memory
 from optim import SGD, Optimizer, SparseGradient
 from optim._standalone import prepare_step
@@ -77,7 +77,7 @@ class Trainable(Collection):
         check_optimizer(optimizer, type(self).__name__)
         if home is CPU:
             filled = [table for table in tables if not starts_at_zero(table)]
-            size = sum(t.num_embeddings * t.embedding_dim * ROW_DTYPES[t.dtype].itemsize for t in filled)
+            size = sum(t.num_embeddings * t.embedding_dim * ROW_ITEMSIZES[t.dtype] for t in filled)
             require_memory(size, f"the tables {[table.name for table in filled]}")
         default = SGD() if optimizer is None else optimizer
         self._assemble([new_store(table, default, settings.seed, home) for table in tables], home, settings)

@@ -13,7 +13,7 @@ import numpy as np
 
 from jagged import KeyedJaggedTensor
 from jagged.backend.devices import device_of, get_device, move
-from jagged.backend.dtypes import BFLOAT16, Array
+from jagged.backend.dtypes import Array, dtype_named, is_bfloat16
 from tbe._bags import EmbeddingBagCollection, PooledLookup
 
 try:
@@ -26,7 +26,7 @@ __all__ = ["EmbeddingBagModule"]
 
 def _tensor(array: Array) -> torch.Tensor:
     """A tensor over the same memory."""
-    if array.dtype == BFLOAT16:  # which NumPy's DLPack refuses
+    if is_bfloat16(array.dtype):  # which NumPy's DLPack refuses
         return _tensor(array.view(np.int16)).view(torch.bfloat16)
     if not getattr(array.flags, "writeable", True):
         array = array.copy()  # no tensor is read-only, and a write to such a mapping would crash
@@ -37,7 +37,7 @@ def _array(tensor: torch.Tensor) -> Array:
     """A NumPy or CuPy array over the same memory."""
     tensor = tensor.detach()
     if tensor.dtype == torch.bfloat16:
-        return _array(tensor.view(torch.int16)).view(BFLOAT16)
+        return _array(tensor.view(torch.int16)).view(dtype_named("bfloat16"))
     if tensor.is_cuda:
         import cupy
 

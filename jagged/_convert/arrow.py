@@ -9,7 +9,7 @@ import numpy as np
 from jagged._convert.column import Column, not_ids, numbers, too_deep
 from jagged._convert.strings import Strings
 from jagged.backend.devices import CPU
-from jagged.backend.dtypes import BFLOAT16
+from jagged.backend.dtypes import is_bfloat16
 
 
 def _pyarrow() -> tuple[Any, Any]:
@@ -118,7 +118,7 @@ def to_arrow(batch: Any) -> Any:
             raise ValueError(f"the key {min(clashes)!r} has the name of a column of weights; rename it")
     names, columns = [], []
     for part_names, flat in parts:
-        flat = CPU.contiguous(flat, np.float32 if flat.dtype == BFLOAT16 else None)
+        flat = CPU.contiguous(flat, np.float32 if is_bfloat16(flat.dtype) else None)
         lists = pa.LargeListArray.from_arrays(offsets, pa.array(flat))
         names += part_names
         columns += [lists.slice(k * samples, samples) for k in range(len(keys))]

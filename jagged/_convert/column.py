@@ -4,12 +4,11 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from jagged._convert.strings import Strings, offsets_of
 from jagged.backend.devices import CPU
-from jagged.backend.dtypes import is_real
+from jagged.backend.dtypes import is_bfloat16, is_real
 
 
 def is_a(value: Any, module: str, *classes: str) -> bool:
@@ -88,7 +87,7 @@ class Column:
             return replace(self, values=self.values.astype(np.int64))
         column = self.without_nan()
         values = column.values
-        bits = min(ml_dtypes.finfo(values.dtype).nmant + 1, 63)
+        bits = 8 if is_bfloat16(values.dtype) else min(np.finfo(values.dtype).nmant + 1, 63)
         fraction = values != np.trunc(values)
         # 2^bits itself is out: it is also what 2^bits + 1 rounds to.
         bad = fraction | (np.abs(values) >= 2.0**bits)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jagged._convert.batch import Arguments
 from jagged._convert.column import is_a
-from jagged.backend.dtypes import BFLOAT16
+from jagged.backend.dtypes import dtype_named, is_bfloat16
 
 
 def from_torchrec(kjt: Any) -> Arguments:
@@ -21,7 +21,7 @@ def from_torchrec(kjt: Any) -> Arguments:
             return None
         tensor = tensor.detach().cpu()
         return (
-            tensor.view(torch.int16).numpy().view(BFLOAT16)
+            tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
             if tensor.dtype == torch.bfloat16
             else tensor.numpy()
         )
@@ -49,7 +49,7 @@ def to_torchrec(batch: Any) -> Any:
         if array is None:
             return None
         array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])  # no tensor is read-only
-        if array.dtype == BFLOAT16:
+        if is_bfloat16(array.dtype):
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 

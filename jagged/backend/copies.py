@@ -37,7 +37,7 @@ def _pad_line(m: Any, /, out: Any, first: Any, source: Any, start: Any, size: An
 
 @primitive()
 def _prefetch_byte(m: Any, /, source: Any, start: Any) -> None:
-    m.prefetch(_address(m, source, start), False)
+    m.prefetch(_address(m, source, start))
 
 
 copy_bytes = _copy_bytes()  # (out, first, source, start, size): memcpy

@@ -13,7 +13,7 @@ import numpy as np
 from jagged.backend import threads
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import ItemKernel
-from jagged.backend.memory import aligned_array
+from jagged.backend.memory import address_of, aligned_array
 
 
 class Device(abc.ABC):
@@ -86,7 +86,7 @@ class Cpu(Device):
         return aligned_array(shape, np.dtype(dtype), zeroed)
 
     def address(self, array: Array) -> int:
-        return array.ctypes.data
+        return address_of(array)
 
     def launch(self, kernel: ItemKernel, items: int, *arguments: Any, lanes: int = 1, work: int = 0) -> None:
         if items:

@@ -209,9 +209,10 @@ class Emitter:
         if stream:
             store.set_metadata("nontemporal", self.builder.module.add_metadata([_I32(1)]))
 
-    def prefetch(self, address: Vector, write: bool) -> None:
+    def prefetch(self, address: Vector, level: int = 1) -> None:
+        """Start loading a line into the cache of that level."""
         pointer = self._pointer(address, ir.IntType(8))
-        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(int(write)), _I32(3), _I32(1))
+        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(4 - level), _I32(1))
 
     def atomic_add(self, array: Pointer, index: Vector, amount: Vector) -> None:
         self.builder.atomic_rmw("add", self.builder.gep(array.data, [index.value]), amount.value, "monotonic")

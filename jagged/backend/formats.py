@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jagged.backend.dtypes import ROW_DTYPES
+from jagged.backend.dtypes import ROW_ITEMSIZES
 
 _HALF_SMALLEST_NORMAL = 2.0**-14
 
@@ -31,15 +31,16 @@ class Dense:
 
     dtype: str
     alignment: int
+    streamed: bool = False  # whether stores go around the cache
 
     @staticmethod
     def on(device: str, dtype: str, *byte_offsets: int) -> "Dense":
         """The format of rows whose addresses are sums of `byte_offsets`. Only CUDA cares."""
-        return Dense(dtype, ROW_DTYPES[dtype].itemsize if device == "cpu" else math.gcd(16, *byte_offsets))
+        return Dense(dtype, ROW_ITEMSIZES[dtype] if device == "cpu" else math.gcd(16, *byte_offsets))
 
     @property
     def itemsize(self) -> int:
-        return ROW_DTYPES[self.dtype].itemsize
+        return ROW_ITEMSIZES[self.dtype]
 
     def row_bytes(self, dim: int) -> int:
         return dim * self.itemsize
@@ -55,9 +56,7 @@ class Dense:
 
         return read
 
-    def store(
-        self, m: Any, address: Any, piece: Any, value: Any, noise: Any = None, stream: bool = False
-    ) -> None:
+    def store(self, m: Any, address: Any, piece: Any, value: Any, noise: Any = None) -> None:
         """Round to nearest even, or stochastically if `noise` holds 16 random bits per element."""
         value = m.spread(value, piece.width)
         if self.dtype == "bfloat16":
@@ -66,7 +65,7 @@ class Dense:
             value = m.to_half(value if noise is None else _onto_half_grid(m, value, noise))
         alignment = min(self.alignment, piece.width * self.itemsize)
         for _ in piece.if_live(m):
-            m.store(address + piece.column * self.itemsize, value, alignment, stream)
+            m.store(address + piece.column * self.itemsize, value, alignment, self.streamed)
 
 
 def _to_bfloat16(m: Any, value: Any, noise: Any) -> Any:

@@ -17,7 +17,7 @@ from jagged.backend.formats import Dense, Format
 from jagged.backend.memory import CACHE_LINE
 from jagged.backend.primitives import CPU_VECTOR_WIDTH, ROW, primitive
 
-_PREFETCHED_LINES = 16  # the hardware follows a longer row by itself
+_PREFETCHED_LINES = 64  # the hardware follows a longer row by itself
 
 
 class Piece(NamedTuple):
@@ -183,15 +183,18 @@ def store_row(m: Any, shape: RowShape, target: Dense, /, row: Any, address: Any)
         target.store(m, address, piece, m.read(row, piece.slot, piece.width))
 
 
-def prefetch_span(m: Any, size: int, address: Any, write: bool) -> None:
-    """Ask for the cache lines of a row of `size` bytes. No address can make this fault."""
+def prefetch_span(m: Any, size: int, address: Any) -> None:
+    """Ask for the cache lines of a row of `size` bytes. No address can make this fault.
+
+    Rows go to the second-level cache, which can wait for many more lines at once than the first.
+    """
     for offset in range(0, min(size, _PREFETCHED_LINES * CACHE_LINE), CACHE_LINE):
-        m.prefetch(address + offset, write)
+        m.prefetch(address + offset, level=2)
     if size % CACHE_LINE and CACHE_LINE % size:  # such rows may straddle one line more
-        m.prefetch(address + (size - 1), write)
+        m.prefetch(address + (size - 1), level=2)
 
 
 @primitive()
 def prefetch_row(m: Any, size: int, /, address: Any) -> None:
     """Start loading the `size` bytes at `address`. CPU only."""
-    prefetch_span(m, size, address, write=False)
+    prefetch_span(m, size, address)

@@ -5,9 +5,12 @@ The caller works too, so a job is done even if no worker ever wakes. Numba's `pr
 its threading layers fight BLAS for the cores, and abort after a fork or under two Python threads.
 """
 
+import contextlib
+import ctypes
 import operator
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +20,7 @@ Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 # Waking a worker costs tens of microseconds, so each must have about this many bytes to move.
 BYTES_PER_THREAD = 1 << 20
+_PATIENCE = 2e-4  # seconds; a chunk takes less, unless its thread has lost its core
 
 
 def _default_threads() -> int:
@@ -47,8 +51,10 @@ def set_num_threads(n: int) -> None:
 def threads_for(work: int) -> int:
     """How many threads are worth waking for a job that moves `work` bytes."""
     shares = work // BYTES_PER_THREAD
+    if shares < 2:
+        return 1
     # Wake-ups are serial, so past a few threads the best count grows with the work's square root.
-    return max(1, min(_limit, shares, int(4 * shares**0.5)))
+    return min(_limit, shares, int(4 * shares**0.5))
 
 
 class _Job:
@@ -57,6 +63,7 @@ class _Job:
     def __init__(self, calls: Sequence[Call], threads: int) -> None:
         self.calls = calls
         self.seats = [threading.RLock() for _ in range(threads)]
+        self.helpers = [0] * threads  # the system's id of the thread in each seat
         self.error: BaseException | None = None
 
     def work(self, thread: int) -> None:
@@ -67,6 +74,7 @@ class _Job:
             kernel(thread, threads, *arguments)
 
     def help(self, thread: int) -> None:
+        self.helpers[thread] = threading.current_thread().native_id or 0
         if self.seats[thread].acquire(blocking=False):
             try:
                 self.work(thread)
@@ -77,15 +85,22 @@ class _Job:
 
     def finish(self) -> None:
         self.work(0)
-        for seat in self.seats:
-            seat.acquire()
+        for thread, seat in enumerate(self.seats):
+            if not seat.acquire(timeout=_PATIENCE):
+                _pool.lend_core(self.helpers[thread])
+                seat.acquire()
         self.calls = ()  # a worker that wakes late must not keep the arrays alive
+
+
+# PyDLL keeps the GIL during the call.
+_current_core = getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
 
 
 class _Pool:
     def __init__(self) -> None:
         self.invitations: queue.SimpleQueue[tuple[_Job, int]] = queue.SimpleQueue()
         self.workers: list[threading.Thread] = []
+        self.avoided: int | None = None
 
     def invite(self, job: _Job) -> None:
         while len(self.workers) < len(job.seats) - 1:
@@ -95,8 +110,26 @@ class _Pool:
             except RuntimeError:  # out of threads, or shutting down: the caller does the work
                 break
             self.workers.append(worker)
+            self.avoided = None
+        self._avoid_callers_core()
         for thread in range(1, min(len(job.seats), len(self.workers) + 1)):
             self.invitations.put((job, thread))
+
+    def _avoid_callers_core(self) -> None:
+        """Linux wakes a thread on its waker's core if the others look busy, as when BLAS threads spin."""
+        if _current_core is not None and (core := _current_core()) != self.avoided:
+            self.avoided = core
+            with contextlib.suppress(OSError):
+                others = os.sched_getaffinity(0) - {core}
+                for worker in self.workers if others else ():
+                    os.sched_setaffinity(worker.native_id or 0, others)
+
+    def lend_core(self, worker: int) -> None:
+        """Let a straggler finish on the core of the caller, which is about to sleep."""
+        if _current_core is not None:
+            self.avoided = None
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(worker, {_current_core()})
 
     def _serve(self) -> None:
         while True:

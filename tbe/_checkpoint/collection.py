@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jagged.backend.devices import CPU, get_device
-from jagged.backend.dtypes import FLOAT32, ROW_DTYPES, Array
+from jagged.backend.dtypes import FLOAT32, Array, dtype_named
 from jagged.backend.memory import require_memory
 from optim import Optimizer
 from tbe._bags import EmbeddingBagCollection
@@ -111,7 +111,7 @@ def _outline(file: TensorFile, record: dict[str, Any], optimizers: list[Optimize
         packed = Quantized.of(dim, **record["quantized"])
         file.require(weight_name(name), np.uint8, (rows, packed.row_bytes(dim)))
         return Store(table, weight_name(name), packed=packed)
-    file.require(weight_name(name), ROW_DTYPES[table.dtype], (rows, dim))
+    file.require(weight_name(name), dtype_named(table.dtype), (rows, dim))
     layout = {} if optimizer is None else optimizer.state
     for key, kind in layout.items():
         file.require(state_name(name, key), FLOAT32, kind.shape(rows, dim))

@@ -19,13 +19,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from jagged.backend.devices import CPU, Device
-from jagged.backend.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
+from jagged.backend.dtypes import Array, dtype_named
 from jagged.backend.memory import _NO_RESERVE, CACHE_LINE
 from tbe._blocks import block_height, host_blocks
 
 FilePath = str | os.PathLike[str]
 
-_DTYPES = {"F32": FLOAT32, "F16": FLOAT16, "BF16": BFLOAT16, "U8": np.dtype(np.uint8)}
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
 _DTYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -88,7 +88,7 @@ def write_tensors(path: FilePath, tensors: Mapping[str, Array], metadata: Mappin
             header[f"{index}{_PADDING}"] = {"dtype": "U8", "shape": [gap], "data_offsets": [end, end + gap]}
         start, end = end + gap, end + gap + array.nbytes
         header[name] = {
-            "dtype": _DTYPE_CODES[array.dtype],
+            "dtype": _DTYPE_CODES[array.dtype.name],
             "shape": array.shape,
             "data_offsets": [start, end],
         }
@@ -125,7 +125,7 @@ def _entry(name: str, record: Any, first: int) -> Entry:
         raise ValueError(f"tensor {name!r} has the unexpected dtype {record['dtype']!r}")
     if len(offsets) != 2 or not all(type(n) is int and n >= 0 for n in (*shape, *offsets)):
         raise ValueError(f"tensor {name!r} has the malformed shape {shape!r} or offsets {offsets!r}")
-    entry = Entry(_DTYPES[record["dtype"]], tuple(shape), first + offsets[0], first + offsets[1])
+    entry = Entry(dtype_named(_DTYPES[record["dtype"]]), tuple(shape), first + offsets[0], first + offsets[1])
     if entry.stop - entry.start != math.prod(shape) * entry.dtype.itemsize:
         raise ValueError(f"tensor {name!r} of shape {entry.shape} does not fit its offsets {offsets}")
     return entry

@@ -11,6 +11,7 @@ from jagged.backend.devices import CPU
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import claim, cpu_kernel
+from jagged.backend.memory import CACHE_LINE
 from jagged.backend.primitives import atomic_add
 from jagged.backend.rows import RowShape
 from tbe._batch import Batch
@@ -31,11 +32,12 @@ from tbe._plan import Plan
 
 _ONE = np.float32(1)
 _BYTES_PER_CLAIM = 1 << 18
+_STREAMED_FROM = 8 << 20
 
 
 def ids_ahead(row_bytes: int) -> int:
-    """How far to prefetch: enough to hide memory's latency, and little enough to stay in L1."""
-    return max(8, min(32, 8192 // row_bytes))
+    """How far to prefetch: enough bytes to hide memory's latency."""
+    return max(8, min(64, 16_384 // row_bytes))
 
 
 @functools.cache
@@ -90,17 +92,24 @@ def _kernel(shape: RowShape, table_rows: Format, output: Dense, maximum: bool) -
     return cpu_kernel(pool_bags)
 
 
+def _calls(plan: Plan, dtype: np.dtype, large: bool) -> list[tuple[Any, tuple[int, int]]]:
+    # An output that no cache would hold is written in whole lines, which saves reading them first.
+    # The atomic claim after a thread's last store makes such stores visible.
+    streamed = large and all(dim * dtype.itemsize % CACHE_LINE == 0 for dim in plan.dims)
+    output = Dense(dtype.name, CACHE_LINE, streamed=True) if streamed else Dense.on("cpu", dtype.name)
+    return [
+        (_kernel(group.shape, group.rows, output, group.maximum), (group.features.start, len(group.features)))
+        for group in plan.lookups
+    ]
+
+
 def lookup(plan: Plan, batch: Batch, out: Array, status: Array) -> None:
     """Fill `out`, with one kernel call per thread for each dim."""
-    kernels = plan.memo.get(out.dtype)
-    if kernels is None:
-        output = Dense.on("cpu", out.dtype.name)
-        kernels = plan.memo[out.dtype] = [
-            (_kernel(g.shape, g.rows, output, g.maximum), (g.features.start, len(g.features)))
-            for g in plan.lookups
-        ]
+    address = CPU.address(out)
+    variant = (out.dtype, out.nbytes >= _STREAMED_FROM and address % CACHE_LINE == 0)
+    kernels = plan.memo.get(variant) or plan.memo.setdefault(variant, _calls(plan, *variant))
     features = batch.layout.features
     claims = np.zeros(len(features), np.int64)
-    arguments = (claims, features, batch.ids, batch.offsets, batch.weights, CPU.address(out), status)
+    arguments = (claims, features, batch.ids, batch.offsets, batch.weights, address, status)
     calls = [(kernel, span + arguments) for kernel, span in kernels]
     threads.run(calls, threads.threads_for(len(batch.ids) * plan.row_bytes + out.nbytes))

@@ -1,5 +1,6 @@
 """Grouping by row: a stable radix sort of each table's (row, source) pairs, packed in an int64."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ TABLE, FIRST_FEATURE, END_FEATURE, ROW_BITS, DIM, PART, PART_BITS, BEGIN, END = 
 
 _DIGIT_BITS = 11  # the counts of a wider digit would not stay in L1
 _MAX_PART_BITS = 3  # every part scans all of its table's ids
+_UNSPLIT_SHARE = 1.25  # of a thread's work
 _BYTES_PER_ID = 128  # sorting an id takes about as long as moving this much
 _ONE = np.float32(1)
 
@@ -52,24 +54,23 @@ class Runs(NamedTuple):
 
 
 @inline
-def _sort_by_digit(
-    source: Array, target: Array, begin: int, end: int, shift: int, bits: int, counts: Array
-) -> None:
-    mask = (1 << bits) - 1
+def _sort_by_digit(source: Array, target: Array, size: int, shift: int, bits: int, counts: Array) -> None:
+    shift, mask = shift & 63, (1 << bits) - 1
     for digit in range(mask + 1):
         counts[uint64(digit)] = 0
-    for i in range(begin, end):
-        counts[uint64(source[uint64(i)] >> shift & mask)] += 1
+    for i in range(size):
+        counts[uint64(source[i] >> shift & mask)] += 1
     before = 0
     for digit in range(mask + 1):
         count = counts[uint64(digit)]
         counts[uint64(digit)] = before
         before += count
-    for i in range(begin, end):
-        key = source[uint64(i)]
-        place = uint64(key >> shift & mask)
-        target[uint64(begin + counts[place])] = key
-        counts[place] += 1
+    for i in range(size):
+        key = source[i]
+        digit = uint64(key >> shift & mask)
+        place = counts[digit]
+        counts[digit] = place + 1
+        target[place] = key
 
 
 @cpu_kernel
@@ -83,17 +84,19 @@ def _sort_segments(
         if claim(claims, s):
             continue
         part, part_bits, begin = segments[s, PART], segments[s, PART_BITS], segments[s, BEGIN]
-        room, part_mask = segments[s, END], (1 << part_bits) - 1
+        room, part_mask = segments[s, END] - begin, (1 << part_bits) - 1
 
         # Few pairs get narrow digits, or clearing the counts would cost more than the sort.
         widest = 4
-        while widest < _DIGIT_BITS and 1 << widest < room - begin:
+        while widest < _DIGIT_BITS and 1 << widest < room:
             widest += 1
         bits = max(segments[s, ROW_BITS] - part_bits, 0)
         passes = (bits + widest - 1) // widest
-        source, target = (spare, keys) if passes % 2 else (keys, spare)  # so that the last pass fills `keys`
+        source, target = keys[begin:], spare[thread]  # a thread's spare stays in its cache
+        if passes % 2:  # so that the last pass fills `keys`
+            source, target = target, source
 
-        end, bad = begin, 0
+        end, bad = 0, 0
         for f in range(segments[s, FIRST_FEATURE], segments[s, END_FEATURE]):
             limit, padding, pooling = features[f, ROWS], features[f, PADDING], features[f, POOLING]
             first_bag, first_element, stride = features[f, FIRST_BAG], features[f, START], features[f, STRIDE]
@@ -109,11 +112,11 @@ def _sort_segments(
                     if uint64(row) >= uint64(limit):
                         bad += 1
                         continue
-                    source[uint64(end)] = row << shift | (end if len(scales) else element)
+                    source[uint64(end)] = row << shift | (begin + end if len(scales) else element)
                     if len(scales):
                         routed = (features[f, COPY] * len(ids) + i) * segments[s, DIM]
-                        elements[uint64(end)] = routed if pooling == MAX else element
-                        scales[uint64(end)] = (weights[uint64(i)] if len(weights) else _ONE) / np.float32(
+                        elements[begin + end] = routed if pooling == MAX else element
+                        scales[begin + end] = (weights[uint64(i)] if len(weights) else _ONE) / np.float32(
                             count
                         )
                     end += (row & part_mask == part) & (
@@ -122,10 +125,11 @@ def _sort_segments(
         if bad and part == 0:
             atomic_add(status, BAD_IDS, bad)
 
-        segments[s, END] = end = end if features[segments[s, FIRST_FEATURE], TRAINED] else begin
+        end *= features[segments[s, FIRST_FEATURE], TRAINED]
+        segments[s, END] = begin + end
         for done in range(passes):
             low, high = bits * done // passes, bits * (done + 1) // passes
-            _sort_by_digit(source, target, begin, end, shift + part_bits + low, high - low, counts[thread])
+            _sort_by_digit(source, target, end, shift + part_bits + low, high - low, counts[thread])
             source, target = target, source
 
 
@@ -141,39 +145,48 @@ def _whole_tables(plan: Plan) -> tuple[np.ndarray, int, bool]:
     return plan.memo["segments"]
 
 
+def _ids_per_table(plan: Plan, batch: Batch) -> list[int]:
+    starts, stops = batch.offsets[batch.layout.bag_spans].tolist()
+    # Offsets are not trusted here, and the kernel stays within the room that it is given.
+    sizes = [
+        stop - start if 0 <= start <= stop <= len(batch.ids) else 0 for start, stop in zip(starts, stops)
+    ]
+    return [sum(sizes[first:end]) for first, end in itertools.pairwise(plan.first_features)]
+
+
+def _split(tables: np.ndarray, sizes: list[int], count: int) -> tuple[np.ndarray, list[int], list[int]]:
+    """Cut each table that exceeds a thread's share. Returns segments, their room, and each table's first."""
+    shares = np.array(sizes) * count / sum(sizes)
+    part_bits = np.searchsorted(_UNSPLIT_SHARE * 2.0 ** np.arange(_MAX_PART_BITS), shares)
+    parts = 1 << part_bits
+    segments, first_segments = tables.repeat(parts, 0), [0, *parts.cumsum().tolist()]
+    segments[:, PART_BITS] = part_bits.repeat(parts)
+    segments[:, PART] = np.arange(len(segments)) - np.repeat(first_segments[:-1], parts)
+    return segments, np.repeat(sizes, parts).tolist(), first_segments
+
+
 def group_by_row(plan: Plan, batch: Batch, status: Array, split: bool = True) -> Runs:
     """Check every id, and sort. Nothing is written to the tables."""
     features, ids, offsets = batch.layout.features, batch.ids, batch.offsets
-    segments, row_bits, scaled = _whole_tables(plan)
-    first_bags = features[:, FIRST_BAG]
-    sizes = offsets[first_bags + features[:, BAGS]].astype(np.int64) - offsets[first_bags]
-    sizes = np.add.reduceat(np.minimum(np.maximum(sizes, 0), len(ids)), segments[:, FIRST_FEATURE])
-    total = int(sizes.sum())
-
+    tables, row_bits, scaled = _whole_tables(plan)
+    sizes = _ids_per_table(plan, batch)
+    total, largest = sum(sizes), max(sizes)
     count = threads.threads_for(total * _BYTES_PER_ID)
-    if split and count > 1 and sizes.max() * count > 1.25 * total:
-        part_bits = np.searchsorted(1.25 * 2.0 ** np.arange(_MAX_PART_BITS), sizes * count / total)
-        parts = 1 << part_bits
-        segments, sizes, first_segments = (
-            segments.repeat(parts, 0),
-            sizes.repeat(parts),
-            [0, *parts.cumsum().tolist()],
-        )
-        segments[:, PART_BITS] = part_bits.repeat(parts)
-        segments[:, PART] = np.arange(len(segments)) - np.repeat(first_segments[:-1], parts)
+    if split and largest * count > _UNSPLIT_SHARE * total:
+        segments, sizes, first_segments = _split(tables, sizes, count)
     else:
-        segments, first_segments = segments.copy(), list(range(len(segments) + 1))
-    segments[:, END] = ends = sizes.cumsum()
-    segments[:, BEGIN] = ends - sizes
-    room = int(ends[-1])
+        segments, first_segments = tables.copy(), list(range(len(tables) + 1))
+    bounds = [0, *itertools.accumulate(sizes)]
+    segments[:, BEGIN], segments[:, END] = bounds[:-1], bounds[1:]
+    room, count = bounds[-1], min(count, len(segments))
 
     scaled = scaled or len(batch.weights) > 0 or row_bits + batch.layout.size.bit_length() > 63
     shift = (room if scaled else batch.layout.size).bit_length()
     if row_bits + shift > 63:
         raise ValueError(f"{total} ids are too many for one update of a table of about 2**{row_bits} rows")
-    keys, spare = np.empty((2, room), np.int64)
+    keys, spare = np.empty(room, np.int64), np.empty((count, largest), np.int64)
     elements, scales = np.empty(room * scaled, np.int64), np.empty(room * scaled, np.float32)
-    claims, counts = np.zeros(len(segments), np.int64), np.empty((count, 1 << _DIGIT_BITS), np.int64)
+    claims, counts = np.zeros(len(segments), np.int64), np.empty((count, 1 << _DIGIT_BITS), np.uint32)
     arguments = (
         claims,
         segments,
@@ -187,7 +200,7 @@ def group_by_row(plan: Plan, batch: Batch, status: Array, split: bool = True) ->
         elements,
         scales,
     )
-    threads.run([(_sort_segments, (*arguments, counts, status))], min(count, len(segments)))
+    threads.run([(_sort_segments, (*arguments, counts, status))], count)
     return Runs(segments, first_segments, keys, shift, elements, scales)
 
 

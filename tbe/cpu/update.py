@@ -9,7 +9,7 @@ from numba import uint64
 
 from jagged.backend import rows, threads
 from jagged.backend.devices import CPU
-from jagged.backend.dtypes import ROW_DTYPES, Array
+from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import claim, cpu_kernel
 from optim import _fusion
@@ -18,17 +18,17 @@ from tbe._batch import Batch
 from tbe._plan import Plan
 from tbe._step import Step
 from tbe.cpu.forward import ids_ahead
-from tbe.cpu.group import BEGIN, END, TABLE, Runs
+from tbe.cpu.group import BEGIN, END, PART, PART_BITS, TABLE, Runs
 
 STOPS_ITSELF = False  # the host looks at the status before anything is written
 
 _ONE = np.float32(1)
 _BYTES_PER_CLAIM = 1 << 18
-_FORMATS = {dtype: Dense.on("cpu", name) for name, dtype in ROW_DTYPES.items()}
 
 
 @functools.cache
-def _kernel(how: RowStep, gradients: Dense, clamped: bool) -> Any:
+def _kernel(how: RowStep, gradient_dtype: np.dtype, clamped: bool) -> Any:
+    gradients = Dense.on("cpu", gradient_dtype.name)
     shape, itemsize = how.shape, gradients.itemsize
     new_row, add_gradient = rows.new_row(shape), rows.add_gradient(shape, gradients, clamped)
     step_row, prefetch_step = _fusion.step_row(how), _fusion.prefetch_step(how)
@@ -45,8 +45,11 @@ def _kernel(how: RowStep, gradients: Dense, clamped: bool) -> Any:
         for turn in range(count):
             s = first + (turn + thread * count // threads) % count
             table, begin, end = tables[segments[s, TABLE]], segments[s, BEGIN], segments[s, END]
-            i = begin + claim(claims, s) * chunk
-            while i < end:
+            # The parts of a split table hold neighbouring rows. In step, they would fight over cache lines.
+            chunks = (end - begin + chunk - 1) // chunk
+            stagger, claimed = chunks * segments[s, PART] >> segments[s, PART_BITS], claim(claims, s)
+            while claimed < chunks:
+                i = begin + (claimed + stagger) % chunks * chunk
                 stop = min(i + chunk, end)
                 # A run belongs to the chunk in which it starts.
                 while begin < i < stop and keys[uint64(i)] >> shift == keys[uint64(i - 1)] >> shift:
@@ -64,7 +67,7 @@ def _kernel(how: RowStep, gradients: Dense, clamped: bool) -> Any:
                         add_gradient(total, gradient + source * itemsize, scale, limit)
                         i += 1
                     step_row(total, table, row, step, numbers)
-                i = begin + claim(claims, s) * chunk
+                claimed = claim(claims, s)
 
     return cpu_kernel(step_runs)
 
@@ -84,7 +87,7 @@ def prepare_update(plan: Plan, batch: Batch, runs: Runs, step: Step) -> Callable
     )
     calls = []
     for group, how, numbers, gradient in step.groups:
-        kernel = _kernel(how, _FORMATS[gradient.dtype], step.limit is not None)
+        kernel = _kernel(how, gradient.dtype, step.limit is not None)
         first, end = runs.first_segments[group.tables.start], runs.first_segments[group.tables.stop]
         arguments = (*shared, step.limit or 0.0, CPU.address(gradient), numbers)
         if not kernel.overloads:

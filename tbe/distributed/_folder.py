@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jagged.backend.devices import CPU, Device
-from jagged.backend.dtypes import ROW_DTYPES, Array
+from jagged.backend.dtypes import Array, dtype_named
 from jagged.backend.memory import require_memory
 from optim import Optimizer
 from optim._state import zero_state
@@ -195,7 +195,7 @@ class Checkpoint:
     def read(self, entry: Entry, wanted: Shard, device: Device) -> tuple[Array, dict[str, Array]]:
         """The weights and state of that part of a table, from whichever files hold some of it."""
         (table, optimizer), shape = entry, (len(wanted.rows), len(wanted.columns))
-        weights = device.rows(shape, ROW_DTYPES[table.dtype], zeroed=True)
+        weights = device.rows(shape, dtype_named(table.dtype), zeroed=True)
         state = zero_state({} if optimizer is None else optimizer.state, *shape, device)
         tensors = {
             weight_name(table.name): weights,

@@ -11,7 +11,7 @@ import numpy as np
 
 from jagged import KeyedJaggedTensor
 from jagged.backend.devices import CPU, Device, to_host
-from jagged.backend.dtypes import FLOAT32, ROW_DTYPES, Array
+from jagged.backend.dtypes import FLOAT32, ROW_ITEMSIZES, Array, dtype_named
 from optim._tracing import trace
 from tbe import _engine, _per_id
 from tbe._bags import EmbeddingBagCollection
@@ -28,7 +28,7 @@ from tbe.distributed._routes import Routes
 
 _CALLS = ("a lookup", "update", "gradients", "sample_weight_gradients", "apply", "save")
 _STAGES = ("input_dist", "lookup", "output_dist", "gradient_dist", "update")
-_DTYPES = list(ROW_DTYPES.values())
+_DTYPES = list(ROW_ITEMSIZES)
 
 
 class Stage(NamedTuple):
@@ -38,7 +38,7 @@ class Stage(NamedTuple):
 
 def _outline(entries: Sequence[Entry], device: Device) -> EmbeddingBagCollection:
     """The whole collection without its rows: it checks arguments, and never runs a kernel."""
-    stores = [Store(t, device.rows((1, t.embedding_dim), ROW_DTYPES[t.dtype]), o) for t, o in entries]
+    stores = [Store(t, device.rows((1, t.embedding_dim), dtype_named(t.dtype)), o) for t, o in entries]
     return EmbeddingBagCollection._from_stores(stores, device, Settings())
 
 
@@ -134,7 +134,7 @@ class Pipeline:
         return joined
 
     def lookup(self, batch: DistributedBatch) -> Array:
-        local, dtype = self.local, ROW_DTYPES[self.settings.output_dtype]
+        local, dtype = self.local, dtype_named(self.settings.output_dtype)
         computed = FLOAT32 if self.routes.sums else dtype
         with self.ranks.together():
             pooled = self._output.joined(batch._samples, computed)
@@ -182,7 +182,7 @@ class Pipeline:
             gradient = to_host(self.outline._flat_gradient(outgoing.checked, grad))
             rules = self._checked_rules() if steps else 0
             bits = -1 if limit is None else int(np.float32(abs(limit)).view(np.int32))
-            facts = bits, _DTYPES.index(gradient.dtype)
+            facts = bits, _DTYPES.index(gradient.dtype.name)
         except Exception as caught:
             error = caught
         limits, dtypes = self._agree_on_step(error, rules, *facts)

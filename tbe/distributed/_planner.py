@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jagged._arguments import as_size
-from jagged.backend.dtypes import ROW_DTYPES, row_dtype_name
+from jagged.backend.dtypes import ROW_ITEMSIZES, row_dtype_name
 from jagged.backend.memory import format_bytes
 from optim import SGD, Optimizer
 from tbe._table import Table, check_optimizer
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
     def size(self, rows: range, columns: range) -> int:
         """The bytes of that part, with its optimizer state."""
         state = self.optimizer.state.values() if self.optimizer else ()
-        weights = len(rows) * len(columns) * ROW_DTYPES[self.table.dtype].itemsize
+        weights = len(rows) * len(columns) * ROW_ITEMSIZES[self.table.dtype]
         return weights + sum(4 * math.prod(kind.shape(len(rows), len(columns))) for kind in state)
 
 
@@ -169,7 +169,7 @@ def make_plan(
         kinds[name] = cuts[name]
         shards, memory = _place(entries, kinds, ranks, by_work=True)
 
-    itemsize, traffic = ROW_DTYPES[output_dtype].itemsize, {}
+    itemsize, traffic = ROW_ITEMSIZES[output_dtype], {}
     for entry in entries:
         name = entry.table.name
         traffic[name] = entry.work * (4 * len(shards[name]) if kinds[name] == "row" else itemsize)

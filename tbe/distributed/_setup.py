@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jagged.backend.devices import CPU, Device, to_host
-from jagged.backend.dtypes import ROW_DTYPES
+from jagged.backend.dtypes import ROW_ITEMSIZES
 from jagged.backend.memory import available_memory
 from optim import Optimizer
 from optim._optimizer import settings_of
@@ -67,7 +67,7 @@ def drawn_bytes(entries: Sequence[Entry], plan: ShardingPlan) -> list[int]:
     sizes = [0] * len(plan.memory)
     for table, _ in entries:
         for rank, rows, columns in () if starts_at_zero(table) else plan.shards[table.name]:
-            sizes[rank] += len(rows) * len(columns) * ROW_DTYPES[table.dtype].itemsize
+            sizes[rank] += len(rows) * len(columns) * ROW_ITEMSIZES[table.dtype]
     return sizes
 
 

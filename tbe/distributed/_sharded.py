@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from jagged import KeyedJaggedTensor, KeyedTensor
 from jagged.backend.devices import Device, get_device
-from jagged.backend.dtypes import ROW_DTYPES, Array
+from jagged.backend.dtypes import Array, dtype_named
 from optim import Optimizer, SparseGradient
 from optim._state import zero_state
 from tbe._checkpoint.optimizers import checked_classes
@@ -199,7 +199,7 @@ class ShardedEmbeddingBagCollection:
         if whole.table.name in self._stores:
             return self._stores[whole.table.name]
         shape, layout = (0, whole.table.embedding_dim), whole.optimizer.state if whole.optimizer else {}
-        weights = device.rows(shape, ROW_DTYPES[whole.table.dtype])
+        weights = device.rows(shape, dtype_named(whole.table.dtype))
         return dataclasses.replace(whole, weights=weights, state=zero_state(layout, *shape, device))
 
     def weights(self, table: str | Table) -> Array:

@@ -5,9 +5,9 @@ import pytest
 from half_conversions import check_narrowing, check_widening
 from support import run_python
 
-from jagged.backend.dtypes import BFLOAT16
+from jagged.backend.dtypes import dtype_named
 
-DTYPES = pytest.mark.parametrize("dtype", [np.dtype(np.float16), BFLOAT16], ids=str)
+DTYPES = pytest.mark.parametrize("dtype", [np.dtype(np.float16), dtype_named("bfloat16")], ids=str)
 
 
 @DTYPES

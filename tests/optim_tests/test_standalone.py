@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from optimizer_cases import CASES, Oracle
 from support import host, on
 
-from jagged.backend.dtypes import BFLOAT16
+from jagged.backend.dtypes import dtype_named
 from optim import SGD, Adagrad, Adam, RMSProp, RowwiseAdagrad, SparseGradient
 
 DIM = 20
@@ -131,7 +131,7 @@ def test_a_mapped_file_is_updated_in_place(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "table.npy")[2], normal(0, 4)[2] - normal(1, 1)[0])
 
 
-@pytest.mark.parametrize(("dtype", "spacing"), [(np.float16, 2**-10), (BFLOAT16, 2**-7)])
+@pytest.mark.parametrize(("dtype", "spacing"), [(np.float16, 2**-10), (dtype_named("bfloat16"), 2**-7)])
 def test_16_bit_arrays_are_updated(device, dtype, spacing):
     initial = normal(0, 2).astype(dtype)
     weight = on(device, initial.copy())

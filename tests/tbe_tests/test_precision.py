@@ -5,7 +5,7 @@ import pytest
 from support import host, on
 from table_support import check_lookup, check_update, keyed, normal, pooled, random_table, snapshot
 
-from jagged.backend.dtypes import ROW_DTYPES
+from jagged.backend.dtypes import dtype_named
 from optim import SGD, Adam
 from tbe import EmbeddingBagCollection, Table
 
@@ -32,7 +32,7 @@ def test_16_bit_tables_train_with_float32_state(device, dtype):
     rng, ids = np.random.default_rng(0), {"f": [[0, 3, 3], [], [1, 3]]}
     table = random_table("f", 5, 20, dtype=dtype, pooling="mean")
     bags = EmbeddingBagCollection([table], optimizer=Adam(lr=0.2), device=device)
-    assert bags.weights("f").dtype == ROW_DTYPES[dtype]
+    assert bags.weights("f").dtype == dtype_named(dtype)
     assert all(array.dtype == np.float32 for array in bags.state("f").values())
     for _ in range(2):
         check_lookup(bags, keyed(device, ids), ids)
@@ -47,12 +47,12 @@ def test_outputs_are_summed_in_float32_and_rounded_once(device, dtype):
     batch = keyed(device, {key: [rng.integers(30, size=n).tolist() for n in (40, 0, 3)] for key in "fg"})
     out = pooled(EmbeddingBagCollection(tables, output_dtype=dtype, device=device), batch)
     exact = pooled(EmbeddingBagCollection(tables, device=device), batch)
-    assert out.dtype == ROW_DTYPES[dtype]
+    assert out.dtype == dtype_named(dtype)
     assert out.tobytes() == exact.astype(out.dtype).tobytes()
 
 
 def test_16_bit_gradients_give_the_same_bits_as_their_float32_values(device, dtype):
-    grad = normal(np.random.default_rng(0), 2, 23).astype(ROW_DTYPES[dtype])
+    grad = normal(np.random.default_rng(0), 2, 23).astype(dtype_named(dtype))
     batch = keyed(device, {"f": [[0, 1], [1]], "g": [[2], [2]]}, {"f": [[1, 2], [3]], "g": [[4], [5]]})
     results = []
     for array in (grad, grad.astype(np.float32)):
@@ -68,7 +68,7 @@ def test_a_hot_row_loses_no_gradient(device, dtype):
     bags = EmbeddingBagCollection(
         [Table("f", 2, 1, dtype=dtype, init="zeros")], optimizer=SGD(lr=1.0), device=device
     )
-    bags.update(keyed(device, {"f": [[1] * 64] * 64}), on(device, np.ones((64, 1), ROW_DTYPES[dtype])))
+    bags.update(keyed(device, {"f": [[1] * 64] * 64}), on(device, np.ones((64, 1), dtype_named(dtype))))
     assert host(bags.weights("f")).astype(np.float32).tolist() == [[0], [-4096]]
 
 
