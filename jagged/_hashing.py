@@ -88,7 +88,7 @@ def hashed(ids: Any, num_rows: int, seed: int, device: Device = CPU) -> Array:
 def read_flat(ids: Any) -> tuple[Column, tuple[int, ...]]:
     """Raw ids, from a scalar or a rectangular array, as a column of scalars and their shape."""
     shape = None
-    if isinstance(ids, str | bytes | int | float | np.generic):
+    if ids is None or isinstance(ids, str | bytes | int | float | np.generic):
         ids, shape = [ids], ()
     elif isinstance(ids, np.ndarray):
         ids, shape = np.ravel(ids), ids.shape

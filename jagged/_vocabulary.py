@@ -1,14 +1,13 @@
 """An exact mapping from raw ids to rows."""
 
 import os
-import secrets
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jagged._convert.sources import read_column
 from jagged._convert.strings import Strings
+from jagged._files import replacing
 from jagged._hashing import checked_integer, hashed, read_flat
 from jagged.backend.devices import CPU, device_of, to_host
 from jagged.backend.dtypes import Array
@@ -117,6 +116,7 @@ class Vocabulary:
     def __init__(self, ids: Any, *, min_count: int = 1) -> None:
         min_count = checked_integer("min_count", min_count, 1, 63)
         ids = ids if device_of(ids) is CPU else to_host(ids)
+        ids = np.ravel(ids) if isinstance(ids, np.ndarray) and ids.ndim > 2 else ids
         index = _index(read_column("ids", ids).as_ids().values)
         firsts, counts = index.distinct()
         firsts, counts = firsts[counts >= min_count], counts[counts >= min_count]
@@ -172,20 +172,8 @@ class Vocabulary:
         else:
             kind, tensors = "int", {"ids": known}
         content = save(tensors, {"format": _FORMAT, "version": str(_VERSION), "kind": kind})
-        target = Path(path).resolve()
-        if not target.parent.is_dir():
-            raise FileNotFoundError(f"cannot save to {path}: the folder {target.parent} does not exist")
-        if target.exists() and not target.is_file():
-            raise FileExistsError(f"cannot save to {path}: it exists, and is not a regular file")
-        scratch = target.with_name(f".{secrets.token_hex(8)}.tmp")
-        try:
-            with open(scratch, "xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(scratch, target)
-        finally:
-            scratch.unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.write(content)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Vocabulary":

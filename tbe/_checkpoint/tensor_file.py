@@ -10,14 +10,12 @@ import json
 import math
 import mmap
 import os
-import secrets
-import shutil
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from jagged._files import replacing
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array, dtype_named
 from jagged.backend.memory import _NO_RESERVE, CACHE_LINE
@@ -44,39 +42,6 @@ def _occupied_spans(data: np.ndarray) -> list[tuple[int, int]]:
     flags = np.r_[False, occupied != 0, data[pages.nbytes :].any(), False]
     edges = np.minimum(np.flatnonzero(flags[1:] != flags[:-1]) * _PAGE, len(data)).tolist()
     return list(zip(edges[::2], edges[1::2]))
-
-
-@contextlib.contextmanager
-def replacing(path: FilePath) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is whole and on the disk."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: the folder {target.parent} does not exist")
-    if target.exists() and not target.is_file():
-        error = IsADirectoryError if target.is_dir() else FileExistsError
-        raise error(f"cannot save to {path}: it exists, and is not a regular file")
-    draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(8)}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            with contextlib.suppress(OSError):
-                shutil.copymode(target, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-    with contextlib.suppress(OSError):  # not every system can sync a folder
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def write_tensors(path: FilePath, tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> None:

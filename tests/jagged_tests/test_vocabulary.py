@@ -104,8 +104,22 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert Vocabulary.load(tmp_path / "v").decode([1]).tolist() == ["old"]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX permissions")
+def test_saving_again_keeps_a_private_file_private(tmp_path):
+    (tmp_path / "v").touch(0o600)
+    Vocabulary(["secret"]).save(tmp_path / "v")
+    assert (tmp_path / "v").stat().st_mode & 0o777 == 0o600
+
+
+def test_any_shape_goes_in_and_a_lone_missing_value_is_unknown():
+    ids = np.array([[[7, 9]], [[9, 4]]])
+    vocabulary = Vocabulary(ids)
+    assert vocabulary(ids).tolist() == [[[2, 1]], [[1, 3]]]
+    assert vocabulary(None) == 0
+
+
 def test_bad_paths(tmp_path):
-    with pytest.raises(FileExistsError, match="not a regular file"):
+    with pytest.raises(IsADirectoryError, match="not a regular file"):
         Vocabulary([1]).save(tmp_path)
     with pytest.raises(FileNotFoundError, match="nowhere"):
         Vocabulary([1]).save(tmp_path / "nowhere" / "v")
