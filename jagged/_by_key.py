@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 def _of_keys(source: KeyedJaggedTensor, rows: Sequence[int], bags: Bags) -> KeyedJaggedTensor:
     """`bags`, which holds the keys `rows` of `source`, with all that `source` knows about them."""
     keys, strides, offsets = source._keys, source._strides, source._offset_per_key
-    result = source._from_bags(tuple([keys[k] for k in rows]), tuple([strides[k] for k in rows]), bags)
+    keys, strides = tuple([keys[k] for k in rows]), tuple([strides[k] for k in rows])
+    result = source._from_bags(keys, strides, bags, 0 if rows else source.stride())
     result._variable = source.variable_stride_per_key()
     if offsets is not None:
         result._offset_per_key = [0, *accumulate([offsets[k + 1] - offsets[k] for k in rows])]
@@ -89,7 +90,8 @@ def concat(parts: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
                 )
     bags = rearrange.join([part._bags_with_lengths(offsets=False) for part in parts])
     keys = tuple(key for part in parts for key in part._keys)
-    result = parts[0]._from_bags(keys, tuple(stride for part in parts for stride in part._strides), bags)
+    strides = tuple(stride for part in parts for stride in part._strides)
+    result = parts[0]._from_bags(keys, strides, bags, parts[0].stride())
     result._variable = variable
     known = [part.length_per_key_or_none() for part in parts]
     if None not in known:

@@ -45,7 +45,7 @@ def expand(source: KeyedJaggedTensor, size: int | None) -> KeyedJaggedTensor:
         size = sum(expanded_per_key(source))
     bags = _stored_bags(source, source._inverse_indices)
     chosen = select.select(source._bags(), 1, sum(source._strides), bags, size, "expanded_lengths_sum")
-    return source._from_bags(source._keys, (source.stride(),) * len(source._keys), chosen)
+    return source._from_bags(source._keys, (source.stride(),) * len(source._keys), chosen, source.stride())
 
 
 def _check_permutation(indices: Array, samples: int) -> None:
@@ -80,7 +80,7 @@ def index_select(
         chosen = select.select(
             bags._replace(fault=fault), 1, sum(source._strides), _stored_bags(source, columns), size
         )
-    result = source._from_bags(source._keys, (len(indices),) * keys, chosen)
+    result = source._from_bags(source._keys, (len(indices),) * keys, chosen, len(indices))
     if is_permutation and device_of(given) is CPU and source._inverse_indices is None:
         result._offset_per_key = source._offset_per_key
     return result
@@ -112,6 +112,7 @@ def concat_batches(parts: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
             raise ValueError(
                 f"concat_batches needs the same keys in the same order, got {list(keys)} and {part.keys()}"
             )
+    samples = sum(part._samples("concat_batches") for part in parts)
     parts = [part.expand() for part in parts]
     count = len(keys)
     # Seen as one batch with each key many times over, this is a permutation of keys.
@@ -122,7 +123,7 @@ def concat_batches(parts: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
     )
     order = [i * count + k for k in range(count) for i in range(len(parts))]
     bags = _by_key.permute(joined, order, None)._bags_with_lengths(offsets=False)
-    result = joined._from_bags(keys, tuple(map(sum, zip(*(part._strides for part in parts)))), bags)
+    result = joined._from_bags(keys, (samples,) * count, bags, samples)
     known = [sizes for part in parts if (sizes := part.length_per_key_or_none()) is not None]
     if len(known) == len(parts):
         result._offset_per_key = [0, *accumulate(map(sum, zip(*known)))]
@@ -139,6 +140,6 @@ def keep_last(source: KeyedJaggedTensor, n: int | Mapping[str, int], size: int |
     else:
         limits = [((0, firsts[-1]), as_size(n, "n"))]
     bags = rearrange.keep_last(source._bags_with_lengths(), limits, size)
-    result = source._from_bags(source._keys, source._strides, bags)
+    result = source._from_bags(source._keys, source._strides, bags, source.stride())
     result._variable, result._inverse_indices = source._variable, source._inverse_indices
     return result

@@ -36,6 +36,7 @@ class KeyedJaggedTensor(Container):
 
     _keys: tuple[str, ...]
     _strides: tuple[int, ...]  # bags per key
+    _keyless_stride = 0  # the number of samples, when there is no key to tell it
     _variable = False  # whether stride_per_key was given
     _inverse_indices: Array | None = None  # (keys, samples), in the order of _keys
     _offset_per_key: list[int] | None = None
@@ -64,9 +65,11 @@ class KeyedJaggedTensor(Container):
             )
 
     @classmethod
-    def _from_bags(cls, keys: tuple[str, ...], strides: tuple[int, ...], bags: Bags) -> "KeyedJaggedTensor":
+    def _from_bags(
+        cls, keys: tuple[str, ...], strides: tuple[int, ...], bags: Bags, keyless_stride: int = 0
+    ) -> "KeyedJaggedTensor":
         self = cls.__new__(cls)
-        self._keys, self._strides = keys, strides
+        self._keys, self._strides, self._keyless_stride = keys, strides, keyless_stride
         self._adopt(bags)
         return self
 
@@ -125,7 +128,7 @@ class KeyedJaggedTensor(Container):
         """The number of samples: that of `inverse_indices` if any, else the most bags of any key."""
         if self._inverse_indices is not None:
             return self._inverse_indices.shape[1]
-        return max(self._strides, default=0)
+        return max(self._strides, default=self._keyless_stride)
 
     def stride_per_key(self) -> list[int]:
         """The number of bags that each key stores."""
@@ -285,7 +288,7 @@ class KeyedJaggedTensor(Container):
         device = get_device(device)
         if device is self._device:
             return self
-        moved = self._from_bags(self._keys, self._strides, self._moved(device))
+        moved = self._from_bags(self._keys, self._strides, self._moved(device), self.stride())
         moved._offset_per_key, moved._variable = self._offset_per_key, self._variable
         if self._inverse_indices is not None:
             moved._inverse_indices = read_only(move(self._inverse_indices, device))

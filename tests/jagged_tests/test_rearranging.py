@@ -219,3 +219,15 @@ def test_samples_are_undefined_for_uneven_keys_without_inverse_indices(device):
     batch, _ = random_batch(np.random.default_rng(0), device, [2, 1])
     with pytest.raises(ValueError, match="one batch size.*'k0': 2, 'k1': 1"):
         batch.index_select([0])
+    other, _ = random_batch(np.random.default_rng(0), device, [1, 2])
+    with pytest.raises(ValueError, match="concat_batches needs one batch size"):
+        KeyedJaggedTensor.concat_batches([batch, other])
+
+
+def test_a_batch_left_with_no_keys_keeps_its_number_of_samples(device):
+    batch, _ = random_batch(np.random.default_rng(0), device, [3, 3])
+    for none in (batch.permute([]), batch.split([0, 2])[0]):
+        alike = (none, none.to("cpu"), none.keep_last(1), KeyedJaggedTensor.concat([none]))
+        assert [part.stride() for part in alike] == [3] * 4
+        assert [part.stride() for _, part in none.batches(2)] == [2, 1]
+        assert KeyedJaggedTensor.concat_batches([none, none]).stride() == 6
