@@ -48,10 +48,14 @@ def as_array(data: Any, name: str) -> Array:
     return np.asarray(data)
 
 
+def is_number(dtype: np.dtype) -> bool:
+    return dtype.kind in "iufbc" or is_bfloat16(dtype)
+
+
 def as_numbers(data: Any, name: str, ndims: tuple[int, ...] = (1,)) -> Array:
     """A new view of numeric `data`, so that reshaping the original changes nothing here."""
     array = as_array(data, name)
-    if array.dtype.kind not in "iufbc" and not is_bfloat16(array.dtype):
+    if not is_number(array.dtype):
         advice = "; hash_ids and Vocabulary turn strings into ids" if array.dtype.kind in "OUST" else ""
         raise TypeError(f"{name} must be numbers, got dtype {array.dtype}{advice}")
     if array.itemsize not in (1, 2, 4, 8, 16):
@@ -61,9 +65,9 @@ def as_numbers(data: Any, name: str, ndims: tuple[int, ...] = (1,)) -> Array:
     return array.view()
 
 
-def as_weights(data: Any, count: int, ndims: tuple[int, ...] = (1,)) -> Array:
+def as_weights(data: Any, count: int | None, ndims: tuple[int, ...] = (1,)) -> Array:
     weights = as_numbers(data, "weights", ndims)
-    if len(weights) != count:
+    if count not in (None, len(weights)):
         raise ValueError(f"there are {len(weights)} weights for {count} values")
     # Lists have no dtype of their own, and lookups compute in float32.
     is_list = isinstance(data, list | tuple) and weights.dtype.kind != "c"

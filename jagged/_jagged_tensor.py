@@ -1,13 +1,21 @@
 """One feature's bags."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
 from jagged import _html
-from jagged._arguments import as_integers, as_numbers, as_size, as_size_or_none, place, shared_device
+from jagged._arguments import (
+    as_integers,
+    as_numbers,
+    as_size,
+    as_size_or_none,
+    as_weights,
+    place,
+    shared_device,
+)
 from jagged._container import Container
 from jagged._ops import faults, padding, rearrange, select
 from jagged._ops.layout import Bags, offsets_from_lengths
@@ -39,11 +47,10 @@ class JaggedTensor(Container):
         lengths = [len(bag) for bag in values]
         if weights is not None and [len(bag) for bag in weights] != lengths:
             raise ValueError("weights needs as many bags as values, and of the same lengths")
-        return cls(
-            _end_to_end(values, "values"),
-            None if weights is None else _end_to_end(weights, "weights"),
-            lengths,
-        )
+        if weights is not None:
+            are_lists = all(isinstance(bag, list | tuple) for bag in weights)
+            weights = list(chain.from_iterable(weights)) if are_lists else _end_to_end(weights, "weights")
+        return cls(_end_to_end(values, "values"), weights, lengths)
 
     @classmethod
     def from_dense_lengths(
@@ -51,8 +58,9 @@ class JaggedTensor(Container):
     ) -> "JaggedTensor":
         """The first `lengths[b]` entries of each row. Reads a device unless `num_values` is given."""
         device = shared_device(values=values, weights=weights)
-        values, lengths = as_numbers(values, "values", (2, 3)), as_integers(lengths, "lengths")
-        weights = None if weights is None else as_numbers(weights, "weights", (2, 3))
+        values = place(as_numbers(values, "values", (2, 3)), device, "values")
+        lengths = as_integers(lengths, "lengths")
+        weights = None if weights is None else place(as_weights(weights, None, (2, 3)), device, "weights")
         if weights is not None and weights.shape[:2] != values.shape[:2]:
             raise ValueError(f"weights has shape {weights.shape}, but values has {values.shape}")
         if device_of(lengths) is CPU and len(lengths) and lengths.max() > values.shape[1]:

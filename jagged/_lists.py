@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jagged._arguments import as_array
+from jagged._arguments import as_array, is_number
+
+_NUMBERS = (int, float, complex)
 
 
 def _bags_of(data: Mapping[str, Any], keys: tuple[str, ...], name: str) -> tuple[list[Any], list[int]]:
@@ -41,7 +43,8 @@ def _bags_of(data: Mapping[str, Any], keys: tuple[str, ...], name: str) -> tuple
 def _join(bags: list[Any], name: str) -> np.ndarray:
     if bags and type(bags[0]) is np.ndarray:
         filled = [bag for bag in bags if len(bag)]
-        if all(type(bag) is np.ndarray for bag in filled) and len({bag.dtype for bag in filled}) == 1:
+        dtypes = {bag.dtype if type(bag) is np.ndarray else np.dtype(object) for bag in filled}
+        if len(dtypes) == 1 and is_number(*dtypes):
             return np.concatenate(filled)
     return as_array(list(chain.from_iterable(bags)), name)
 
@@ -49,7 +52,7 @@ def _join(bags: list[Any], name: str) -> np.ndarray:
 def _refuse_other_than_numbers(bags: list[Any], keys: tuple[str, ...], name: str) -> None:
     for i, bag in enumerate(bags):
         for item in bag:
-            if not isinstance(item, int | float | complex | np.generic) or isinstance(item, str | bytes):
+            if not (is_number(item.dtype) if isinstance(item, np.generic) else isinstance(item, _NUMBERS)):
                 row, sample = divmod(i, len(bags) // len(keys))
                 advice = "; hash_ids and Vocabulary turn strings into ids" if isinstance(item, str) else ""
                 raise TypeError(
@@ -63,7 +66,7 @@ def _numbers(bags: list[Any], keys: tuple[str, ...], name: str) -> np.ndarray:
     except ValueError:
         _refuse_other_than_numbers(bags, keys, name)
         raise
-    if array.ndim != 1 or array.dtype.kind not in "iufbc":
+    if array.ndim != 1 or not is_number(array.dtype):
         _refuse_other_than_numbers(bags, keys, name)
         if array.dtype == object:
             raise OverflowError(f"{name} holds an integer that does not fit in 64 bits")

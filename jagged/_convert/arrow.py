@@ -105,7 +105,7 @@ def _scalars(label: str, array: Any) -> Column:
 def to_arrow(batch: Any) -> Any:
     """`batch` is on the host, and has no inverse indices. The table shares its values and weights."""
     pa, _ = _pyarrow()
-    if batch.variable_stride_per_key():
+    if len(set(batch.stride_per_key())) > 1:
         raise ValueError(
             f"a table's columns need one length, but the keys have {batch.stride_per_key()} bags "
             "and no inverse_indices"

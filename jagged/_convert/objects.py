@@ -75,6 +75,8 @@ def _values(label: str, items: list[Any], kinds: set[type]) -> Any:
     def all_are(classes: Any) -> bool:
         return all(issubclass(kind, classes) for kind in kinds)
 
+    if np.timedelta64 in kinds:  # NumPy counts it among the integers
+        raise not_ids(label, "timedelta64 objects")
     if all_are(_INTEGERS):
         return _integers(label, items if kinds == {int} else list(map(int, items)))
     if all_are(str) or all_are(bytes):

@@ -51,7 +51,9 @@ def read_column(label: str, data: Any) -> Column:
     if is_a(data, "awkward", "Array"):
         return _read_awkward(label, data)
     if device_of(data) is not CPU:
-        raise TypeError(f"{label} is on the GPU, and is needed on the host; move it with .get()")
+        raise TypeError(
+            f"{label} is on the GPU, and is needed on the host; move it with .get() or .to('cpu')"
+        )
     if is_a(data, "scipy.sparse", "sparray", "spmatrix"):
         raise TypeError(f"{label} is a sparse matrix; use KeyedJaggedTensor.from_scipy")
     if hasattr(data, "__array__"):

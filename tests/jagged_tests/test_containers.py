@@ -178,6 +178,21 @@ def test_from_lists_keeps_every_integer(bags, dtype):
     assert batch.to_lists() == {"a": [[np.array(x).item() for x in bag] for bag in bags]}
 
 
+def test_from_lists_reads_object_arrays_by_their_items():
+    batch = KeyedJaggedTensor.from_lists({"a": [np.array([1, 2**53 + 1], object)]})
+    same(batch.values(), np.array([1, 2**53 + 1]))
+
+
+def test_dense_weights_in_lists_become_float32_beside_the_values(device):
+    rows = JaggedTensor([[1, 2], [3, 4]], lengths=[2]).to(device).values()
+    for tensor in (
+        JaggedTensor.from_dense([rows[0], rows[1, :1]], [[5, 6], [7]]),
+        JaggedTensor.from_dense_lengths(rows, [2, 1], [[5, 6], [7, 8]]),
+    ):
+        assert tensor.device() == device
+        same(tensor.weights(), np.float32([5, 6, 7]))
+
+
 def test_from_lists_weights():
     batch = KeyedJaggedTensor.from_lists(LISTS, {"b": [[2], [3, 4], [0.5]]})
     same(batch.weights(), np.array([1, 1, 1, 2, 3, 4, 0.5], np.float32))
@@ -192,6 +207,7 @@ def test_from_lists_weights():
         ({"a": [[1], [None]]}, None, TypeError, "sample 1 must be numbers"),
         ({"a": [[1], [[2]]]}, None, TypeError, "sample 1 must be numbers"),
         ({"a": [["x"]]}, None, TypeError, "hash_ids"),
+        ({"a": [np.array([5], "M8[D]")]}, None, TypeError, "sample 0 must be numbers"),
         ({"a": 3}, None, TypeError, "list of bags"),
         ({"a": [[2**64]]}, None, OverflowError, "18446744073709551616"),
         ({"a": [[2**63, -1]]}, None, OverflowError, "neither"),

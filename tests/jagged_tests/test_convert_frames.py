@@ -266,6 +266,16 @@ def test_to_arrow_and_back(device, dtype):
     assert back.weights().tolist() == [0.5, 2, 3]
 
 
+def test_to_arrow_takes_a_batch_size_per_key_if_they_are_equal():
+    batch = KeyedJaggedTensor(["a", "b"], [4, 5], lengths=[1, 1], stride_per_key=[1, 1])
+    assert batch.to_arrow().to_pydict() == {"a": [[4]], "b": [[5]]}
+
+
+def test_durations_in_lists_are_not_ids():
+    with pytest.raises(TypeError, match="column 'a' holds timedelta64"):
+        KeyedJaggedTensor.from_frame({"a": [np.array([5], "m8[ns]")]})
+
+
 def test_to_arrow_gives_every_sample_its_bag():
     arguments = {"keys": ["a", "b"], "values": [4, 5, 6], "lengths": [1, 1, 1], "stride_per_key": [1, 2]}
     shared = KeyedJaggedTensor(**arguments, inverse_indices=[[0, 0], [1, 0]])
