@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable
+from operator import add, and_, mul, or_, sub, truediv
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,28 @@ def _operator(operation: str, swap: bool = False) -> Callable[..., Any]:
     return method
 
 
+def _logical(operation: str) -> Callable[..., Any]:
+    def method(self: "Symbol", other: Any) -> "Symbol":
+        if isinstance(other, numbers.Real) and other not in (0, 1):  # such as ~True, which is -2
+            raise TypeError(f"& and | join conditions, not {other!r}; negate a plain bool with `not`")
+        return self.graph.apply(operation, self, other)
+
+    return method
+
+
+def _in_place(operate: Any) -> Callable[..., Any]:
+    """As in NumPy, every name for a row sees the change, but a per-row value is a plain number."""
+
+    def method(self: "Symbol", other: Any) -> "Symbol":
+        result = operate(self, other)
+        if not self.is_row:
+            return result
+        self.node = result.node
+        return self
+
+    return method
+
+
 class Symbol:
     """A row, or one value per row. Comparisons give 1.0 or 0.0."""
 
@@ -81,14 +104,17 @@ class Symbol:
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = map(_operator, ("equal", "not_equal"))
     __neg__, __abs__ = _unary("negative"), _unary("absolute")
-    __and__ = __rand__ = _operator("minimum")
-    __or__ = __ror__ = _operator("maximum")
+    __and__ = __rand__ = _logical("minimum")
+    __or__ = __ror__ = _logical("maximum")
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__, __iand__, __ior__ = map(
+        _in_place, (add, sub, mul, truediv, pow, and_, or_)
+    )
 
     def __invert__(self) -> "Symbol":
         return self == 0
 
     def __pos__(self) -> "Symbol":
-        return self
+        return Symbol(self.graph, self.node, self.is_row)
 
     copy = __pos__
 
@@ -98,7 +124,7 @@ class Symbol:
             if exponent in (-0.5, -1, -2):
                 return 1 / self**-exponent
             if exponent in (0.5, 1):
-                return self if exponent == 1 else self.graph.apply("sqrt", self)
+                return +self if exponent == 1 else self.graph.apply("sqrt", self)
             if exponent in (2, 3, 4):
                 return self * self ** (exponent - 1)
         return self.graph.apply("power", self, exponent)
@@ -158,6 +184,11 @@ class Symbol:
         return "<row>" if self.is_row else "<per-row value>"
 
 
+def _dot(a: Symbol, b: Any) -> Symbol:
+    b = a.graph.symbol(b)
+    return (a * b).sum() if a.is_row and b.is_row else a * b
+
+
 # Other NumPy functions that work on symbols, in terms of the operations above.
 _NUMPY: dict[Any, Callable[..., Any]] = {
     np.where: lambda condition, chosen, other: condition.graph.apply("where", condition, chosen, other),
@@ -166,8 +197,9 @@ _NUMPY: dict[Any, Callable[..., Any]] = {
     np.power: Symbol.__pow__,
     np.bitwise_and: Symbol.__and__,
     np.bitwise_or: Symbol.__or__,
+    np.invert: Symbol.__invert__,
     np.square: lambda x: x * x,
-    np.dot: lambda a, b: (a * b).sum(),
+    np.dot: _dot,
     np.linalg.norm: lambda x: (x * x).sum() ** 0.5,
     np.clip: lambda x, low, high: np.minimum(np.maximum(x, low), high),
 }

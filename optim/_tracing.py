@@ -35,7 +35,7 @@ KEEP_GRADIENT = TracedRule(Program((("input", 1),), (0,), ()), (np.float32(0),))
 def _run(optimizer: Any, step: int, graph: Graph, inputs: list[Symbol]) -> list[Symbol]:
     """The rule's outputs, for the branches that `graph.answers` selects."""
     graph.conditions = []
-    result = optimizer.rule(step, *inputs)
+    result = optimizer.rule(step, *map(Symbol.copy, inputs))  # it may change them in place
     outputs = list(result) if isinstance(result, tuple | list) else [result]
     names = list(optimizer.state)
     if result is None or len(outputs) != 1 + len(names):

@@ -70,7 +70,7 @@ def where(condition: Row, chosen: Row, other: Row) -> Row:
     for operand in (condition, chosen, other):
         if type(operand) is Symbol:
             return operand.graph.apply("where", condition, chosen, other)
-    result = np.where(condition, chosen, other)
+    result: Any = np.where(condition, chosen, other)
     if not any(isinstance(side, np.ndarray | np.generic) for side in (chosen, other)):
         return result.astype(np.float32) if result.ndim else float(result)
     return result[()]

@@ -44,6 +44,7 @@ OF_ELEMENTS = {
     "mask": lambda f, w, g: g * (w * g > 0),
     "centred": lambda f, w, g: (w - f.mean(w)) / f.sqrt(f.mean((w - f.mean(w)) ** 2)),
     "spread": lambda f, w, g: f.sum(g),
+    "dot": lambda f, w, g: np.dot(0.5, g) + np.dot(w, f.mean(g)) + np.dot(w, g),
     "ufuncs": lambda f, w, g: np.sqrt(np.abs(w)) + np.maximum(g, 0),
 }
 # Lanes past the row's end would add 1, or NaN, to these.
@@ -128,16 +129,23 @@ def test_new_values_of_settings_compile_nothing():
 def test_a_rule_that_assigns_in_place_works(device):
     @dataclass
     class InPlace(Optimizer):
-        state = {"m": PER_ELEMENT}
+        state = {"m": PER_ELEMENT, "before": PER_ELEMENT, "count": PER_ROW}
 
-        def rule(self, t, w, g, m):
-            m *= 0.5
-            m += g
+        def rule(self, t, w, g, m, before, count):
+            for row in [m]:  # another name for the same row
+                row *= 0.5
+                row += g
+            before, earlier = w.copy(), count
+            count += 1
             w -= m
-            return w, m
+            if earlier > 0:
+                w /= 2
+            return w, m, before, count
 
     w, g = normal(0, 3), normal(1, 3)
-    np.testing.assert_allclose(run(device, InPlace(), w, g, steps=2)[0], w - 2.5 * g, atol=1e-6)
+    weight, state = run(device, InPlace(), w, g, steps=2)
+    np.testing.assert_allclose(weight, (w - 2.5 * g) / 2, atol=1e-6)
+    np.testing.assert_allclose(state["before"], w - g, atol=1e-6)
 
 
 CELL = """
@@ -182,13 +190,25 @@ def misspells_a_setting(self, t, w, g, s):
     return w - self.rate * g, s
 
 
+def inverts_a_plain_number(self, t, w, g, s):
+    return where(~t & (g > 0), w, g), s
+
+
 def with_rule(rule):
     return dataclass(type("Faulty", (Optimizer,), {"rule": rule, "state": {"sum": PER_ROW}}))()
 
 
 @pytest.mark.parametrize(
     "rule",
-    [branches_on_a_row, indexes_a_row, uses_math_on_a_row, sorts_a_row, adds_a_string, misspells_a_setting],
+    [
+        branches_on_a_row,
+        indexes_a_row,
+        uses_math_on_a_row,
+        sorts_a_row,
+        adds_a_string,
+        misspells_a_setting,
+        inverts_a_plain_number,
+    ],
 )
 def test_a_rule_that_cannot_compile_gets_a_short_error_that_quotes_its_line(device, rule):
     (_, line), first = inspect.getsourcelines(rule)
