@@ -1,12 +1,21 @@
 """Adam (Kingma and Ba 2015), with decoupled decay (Loshchilov and Hutter 2019)."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 
 from optim import _settings
 from optim._decay import decay
 from optim._optimizer import Optimizer
 from optim._state import PER_ELEMENT, PER_ROW, StateKind
-from optim.rowmath import Row, mean, sqrt
+from optim.rowmath import Row, exp, mean, sqrt, where
+
+
+def _correction(beta: float, t: Row) -> Row:
+    """1 - beta**t. A row's own count is float32, in which that difference would cancel to nothing."""
+    if isinstance(t, int):
+        return 1 - beta**t
+    x = t * -math.log(max(float(beta), 1e-30))
+    return where(x < 0.03, x * (1 - x / 2 * (1 - x / 3)), 1 - exp(-x))
 
 
 @dataclass
@@ -29,7 +38,7 @@ class Moments(Optimizer):
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * squared
         # Multiplying by reciprocals leaves one division per element.
-        unbiased_m, unbiased_v = m * (1 / (1 - beta1**t)), v * (1 / (1 - beta2**t))
+        unbiased_m, unbiased_v = m * (1 / _correction(beta1, t)), v * (1 / _correction(beta2, t))
         return unbiased_m / (sqrt(unbiased_v) + self.eps) + decay(self.weight_decay, w), m, v
 
 

@@ -58,6 +58,16 @@ def test_without_decay_an_infinite_weight_stays_infinite_and_spoils_no_other(dev
     assert np.isfinite(host(weight)[0, 2:]).all()
 
 
+@pytest.mark.parametrize("beta", [0, 0.99, 0.99999, 1 - 1e-9])
+def test_rowwise_bias_correction_holds_for_any_beta(beta):
+    optimizer = Adam(lr=1, betas=(beta, beta), rowwise_bias_correction=True)
+    weight = np.zeros((1, 2), np.float32)
+    state = optimizer.init(weight)
+    for steps in range(1, 6):  # a constant gradient moves a weight by lr
+        optimizer.apply(weight, state, SparseGradient([0], [[0, 3]]))
+        np.testing.assert_allclose(weight, [[0, -steps]], rtol=2e-6)
+
+
 def test_an_empty_gradient_changes_no_row(device):
     weight = on(device, normal(0, 4))
     step(Adam(), weight, np.zeros(0, np.int64), normal(1, 0), device)
