@@ -2,13 +2,33 @@
 
 import abc
 import copy
+import dataclasses
+import inspect
+import numbers
 from collections.abc import Callable, Mapping
+from types import MemberDescriptorType
 from typing import Any
 
 from jagged.backend.dtypes import Array
 from optim import _standalone
 from optim._sparse_gradient import SparseGradient
 from optim._state import State, StateKind
+
+# Attributes of a class that count as settings. The last is an entry of `__slots__`.
+_SETTING_TYPES = numbers.Real | str | tuple | None | MemberDescriptorType
+
+
+def _check_defaults(optimizer: Any) -> None:
+    """A dataclass ignores a subclass's new default unless that is a field too."""
+    cls = type(optimizer)
+    for field in dataclasses.fields(optimizer) if dataclasses.is_dataclass(optimizer) else ():
+        default = getattr(cls, field.name, field.default)
+        ignored = getattr(optimizer, field.name, default) is field.default is not default
+        if ignored and not inspect.isdatadescriptor(default) and default != field.default:
+            raise TypeError(
+                f"{cls.__name__}.{field.name} = {default!r} would be ignored; "
+                "give it a type annotation, and its class @dataclass"
+            )
 
 
 class _Sealing(abc.ABCMeta):
@@ -18,6 +38,7 @@ class _Sealing(abc.ABCMeta):
         optimizer = super().__call__(*arguments, **settings)
         if not callable(getattr(optimizer, "rule", None)):
             raise TypeError(f"{cls.__name__} must define rule(self, t, w, g, *state)")
+        _check_defaults(optimizer)
         optimizer.check()
         layout = optimizer.state
         if not isinstance(layout, Mapping) or not all(
@@ -64,6 +85,12 @@ class Optimizer(metaclass=_Sealing):
             self._check_assignment(name, value)
         object.__setattr__(self, name, value)
 
+    def __setstate__(self, state: Any) -> None:
+        """Copies go around `__setattr__`, which a frozen dataclass refuses."""
+        for attributes in state if isinstance(state, tuple) else [state]:
+            for name, value in (attributes or {}).items():
+                object.__setattr__(self, name, value)
+
     def _check_assignment(self, name: str, value: Any) -> None:
         settings = settings_of(self)
         if name not in settings:
@@ -92,8 +119,6 @@ def settings_of(optimizer: Optimizer) -> dict[str, Any]:
     names = list(getattr(optimizer, "__dataclass_fields__", ()))
     for owner in (optimizer, *type(optimizer).__mro__):
         for name, value in getattr(owner, "__dict__", {}).items():
-            if not name.startswith("_") and (
-                owner is optimizer or isinstance(value, int | float | str | tuple)
-            ):
+            if not name.startswith("_") and (owner is optimizer or isinstance(value, _SETTING_TYPES)):
                 names.append(name)
-    return {name: getattr(optimizer, name) for name in names if name != "state"}
+    return {name: getattr(optimizer, name) for name in names if name != "state" and hasattr(optimizer, name)}

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from dataclasses import InitVar, dataclass
 
 import numpy as np
 import pytest
@@ -109,3 +110,55 @@ def test_copies_keep_the_settings(case):
         assert {name: getattr(other, name) for name in case.settings} == case.settings
         other.lr = 0.25
         assert optimizer.lr == case.settings["lr"]
+
+
+class Descent(optim.Optimizer):
+    def rule(self, t, w, g):
+        return w - self.lr * g
+
+
+@dataclass(frozen=True)
+class Frozen(Descent):
+    lr: float = 0.5
+
+
+@dataclass
+class Derived(Descent):
+    steps: InitVar[int]
+
+    def __post_init__(self, steps):
+        self.lr = 1 / steps
+
+
+class Slotted(Descent):
+    __slots__ = ("lr",)
+
+    def __init__(self):
+        self.lr = 0.5
+
+
+class Attribute(Descent):
+    lr = np.float32(0.5)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [Frozen(), Derived(2), Slotted(), Attribute()], ids=lambda o: type(o).__name__
+)
+def test_settings_may_be_held_in_any_way(optimizer):
+    for other in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
+        assert other.lr == 0.5
+        if not isinstance(other, Frozen):
+            other.lr = 0.25
+            assert (other.lr, optimizer.lr) == (0.25, 0.5)
+        with pytest.raises(AttributeError, match="rate"):
+            other.rate = 0.25
+
+
+def test_a_new_default_that_a_dataclass_would_ignore_is_refused():
+    class Fast(SGD):
+        lr: float = 0.5
+
+    with pytest.raises(TypeError, match="Fast.lr = 0.5 .* @dataclass"):
+        Fast()
+    assert Fast(lr=0.25).lr == 0.25
+    assert dataclass(Fast)().lr == 0.5
