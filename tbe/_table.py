@@ -80,6 +80,8 @@ class Table:
         return operator.index(value)
 
     def _checked_features(self, owner: str) -> tuple[str, ...]:
+        if isinstance(self.features, set | frozenset):  # the output's columns would move from run to run
+            raise TypeError(f"{owner}: features must be a list, because a set has no order")
         features = (self.name,) if self.features is None else tuple(self.features)
         if isinstance(self.features, str) or not all(isinstance(feature, str) for feature in features):
             raise TypeError(f"{owner}: features must be a list of strings, got {self.features!r}")

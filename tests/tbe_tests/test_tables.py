@@ -24,6 +24,7 @@ from tbe import EmbeddingBagCollection, Table
         ({"padding_idx": 4}, "padding_idx"),
         ({"features": []}, "feature"),
         ({"features": ["x", "x"]}, "'x'"),
+        ({"features": {"x", "y"}}, "no order"),
         ({"optimizer": "adam"}, "optimizer"),
         ({"optimizer": Adam}, "optimizer"),
     ],
