@@ -35,7 +35,7 @@ def _tensor(array: Array) -> torch.Tensor:
 
 def _array(tensor: torch.Tensor) -> Array:
     """A NumPy or CuPy array over the same memory."""
-    tensor = tensor.detach()
+    tensor = tensor.detach().to_dense()  # some operations send back a sparse gradient
     if tensor.dtype == torch.bfloat16:
         return _array(tensor.view(torch.int16)).view(dtype_named("bfloat16"))
     if tensor.is_cuda:
@@ -202,6 +202,7 @@ class EmbeddingBagModule(torch.nn.Module):
         return arrays
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # a subclass may have parameters
         destination.update({key: _tensor(array) for key, array in self._arrays(prefix).items()})
         destination[f"{prefix}step"] = torch.tensor(self.bags._step)
 
@@ -209,12 +210,14 @@ class EmbeddingBagModule(torch.nn.Module):
         self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, strict: bool,
         missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
     ) -> None:  # fmt: skip
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        unknown: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
+        )
         step = np.array(self.bags._step)
         targets = {**self._arrays(prefix), f"{prefix}step": step}
         missing_keys += [key for key in targets if key not in state_dict]
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in targets]
+        unexpected_keys += [key for key in unknown if key not in targets]
         given = {key: array for key, array in targets.items() if key in state_dict}
         problems = [text for key, array in given.items() if (text := _misfit(key, state_dict[key], array))]
         error_msgs += problems

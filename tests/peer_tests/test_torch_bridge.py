@@ -268,6 +268,25 @@ def test_a_state_dict_that_does_not_fit_is_refused():
     assert_state(ours, {**before, "a.weight": other["a.weight"]})
 
 
+def test_a_subclass_keeps_its_own_parameters_in_the_state_dict():
+    first, second = module(), module(seed=1)
+    for ours in (first, second):
+        ours.scale, ours.head = torch.nn.Parameter(torch.randn(1)), torch.nn.Linear(2, 1)
+    second.load_state_dict(first.state_dict())
+    assert second.scale == first.scale
+    assert_state(second, first.state_dict())
+
+
+def test_a_sparse_gradient_steps_the_tables():
+    ours = module()
+    twin = Twin(ours.bags)
+    for model, sparse in [(ours, True), (twin, False)]:
+        picked = torch.nn.functional.embedding(torch.tensor([0, 2, 2]), model(random_batch(0)), sparse=sparse)
+        loss_of(picked).backward()
+    twin.step()
+    assert_same_tables(ours, twin)
+
+
 def test_a_read_only_mapping_is_never_written(tmp_path):
     ours = module()
     ours.bags.save(tmp_path / "bags")
