@@ -49,10 +49,11 @@ class CompilingCuda(simulator.SimulatedCuda):
         if items:
             signature = (numba.typeof(items), numba.typeof(unwrap(arguments)))
             key = (kernel, lanes, signature)
-            if key not in _compiled:
-                function = cuda.grid_kernel(kernel, lanes).py_func
-                ptx, _ = numba.cuda.compile_ptx(function, signature, cc=(9, 0))
-                _compiled[key] = _assemble(kernel.body.__name__, ptx)
+            with self._one_launch:  # a simulated launch swaps a global that the compiler reads
+                if key not in _compiled:
+                    function = cuda.grid_kernel(kernel, lanes).py_func
+                    ptx, _ = numba.cuda.compile_ptx(function, signature, cc=(9, 0))
+                    _compiled[key] = _assemble(kernel.body.__name__, ptx)
             assert ".f64" not in _compiled[key].ptx, f"{kernel.body.__name__} computes in float64"
             assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32)", _compiled[key].ptx), "float atomics"
             LAUNCHED.append(_compiled[key])

@@ -55,7 +55,7 @@ def require_memory(size: int, purpose: str) -> None:
 
 def address_of(array: np.ndarray) -> int:
     try:  # four times as fast as the general way, which a small lookup notices
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type,unused-ignore]
     except (TypeError, ValueError):  # read-only, strided, empty or bfloat16
         return array.ctypes.data
 

@@ -140,3 +140,8 @@ def test_moving_takes_the_state_along_and_leaves_the_original(source, target):
     assert snapshot(bags) == before
     bags.update(keyed(source, ids), on(source, grad[::-1]))
     np.testing.assert_allclose(weights_of(moved)["f"], weights_of(bags)["f"], atol=1e-6)
+
+
+def test_a_set_of_tables_is_refused_because_it_has_no_order():
+    with pytest.raises(TypeError, match="order"):
+        EmbeddingBagCollection({Table(name, 2, 2) for name in "abc"})
