@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from optim import _settings
-from optim._decay import decay
+from optim._decay import with_decay
 from optim._optimizer import Optimizer
 from optim._state import PER_ELEMENT, PER_ROW
 from optim.rowmath import Row, maximum, mean, norm, sqrt
@@ -31,7 +31,7 @@ class Adagrad(Optimizer):
         _settings.positive(self, "eps")
 
     def rule(self, t: int, w: Row, g: Row, s: Row) -> Row:
-        g = g + decay(self.weight_decay, w)
+        g = with_decay(g, self.weight_decay, w)
         s = s + g * g
         return w - self.lr * g / (sqrt(s) + self.eps), s
 
@@ -66,7 +66,7 @@ class RowwiseAdagrad(Optimizer):
 
     def rule(self, t: int, w: Row, g: Row, s: Row) -> Row:
         if self.weight_decay_mode == "l2":
-            g = g + decay(self.weight_decay, w)
+            g = with_decay(g, self.weight_decay, w)
         else:
             w = (1 - self.lr * self.weight_decay) * w
         s = s + mean(g * g)

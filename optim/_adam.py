@@ -4,7 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 from optim import _settings
-from optim._decay import decay
+from optim._decay import with_decay
 from optim._optimizer import Optimizer
 from optim._state import PER_ELEMENT, PER_ROW, StateKind
 from optim.rowmath import Row, exp, mean, sqrt, where
@@ -39,7 +39,7 @@ class Moments(Optimizer):
         v = beta2 * v + (1 - beta2) * squared
         # Multiplying by reciprocals leaves one division per element.
         unbiased_m, unbiased_v = m * (1 / _correction(beta1, t)), v * (1 / _correction(beta2, t))
-        return unbiased_m / (sqrt(unbiased_v) + self.eps) + decay(self.weight_decay, w), m, v
+        return with_decay(unbiased_m / (sqrt(unbiased_v) + self.eps), self.weight_decay, w), m, v
 
 
 @dataclass

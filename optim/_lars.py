@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from optim import _settings
+from optim._decay import with_decay
 from optim._optimizer import Optimizer
 from optim._state import PER_ELEMENT
 from optim.rowmath import Row, norm, where
@@ -33,5 +34,5 @@ class LARS(Optimizer):
         size, step = norm(w), norm(g)
         undefined = (size == 0) | (step == 0)
         trust = where(undefined, 1, self.eta * size / where(undefined, 1, step + self.weight_decay * size))
-        m = self.momentum * m + self.lr * trust * (g + self.weight_decay * w)
+        m = self.momentum * m + self.lr * trust * with_decay(g, self.weight_decay, w)
         return w - m, m

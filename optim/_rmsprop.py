@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from optim import _settings
-from optim._decay import decay
+from optim._decay import with_decay
 from optim._optimizer import Optimizer
 from optim._state import PER_ELEMENT
 from optim.rowmath import Row, sqrt
@@ -33,6 +33,6 @@ class RMSProp(Optimizer):
         _settings.decay_rate(self, "alpha", self.alpha)
 
     def rule(self, t: int, w: Row, g: Row, v: Row) -> Row:
-        g = g + decay(self.weight_decay, w)
+        g = with_decay(g, self.weight_decay, w)
         v = self.alpha * v + (1 - self.alpha) * (g * g)
         return w - self.lr * g / (sqrt(v) + self.eps), v

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from optim import _settings
-from optim._decay import decay
+from optim._decay import with_decay
 from optim._optimizer import Optimizer
 from optim._state import PER_ELEMENT, StateKind
 from optim.rowmath import Row
@@ -33,7 +33,7 @@ class SGD(Optimizer):
         _settings.non_negative(self, "lr", "momentum", "weight_decay")
 
     def rule(self, t: int, w: Row, g: Row, m: Row = None) -> Row:
-        g = g + decay(self.weight_decay, w)
+        g = with_decay(g, self.weight_decay, w)
         if m is None:
             return w - self.lr * g
         m = self.momentum * m + g

@@ -33,7 +33,8 @@ def _kernel(how: RowStep, gradient_dtype: np.dtype, clamped: bool) -> Any:
     new_row, add_gradient = rows.new_row(shape), rows.add_gradient(shape, gradients, clamped)
     step_row, prefetch_step = _fusion.step_row(how), _fusion.prefetch_step(how)
     prefetch_gradient = rows.prefetch_row(gradients.row_bytes(shape.dim))
-    ahead, chunk = ids_ahead(4 * shape.dim), _BYTES_PER_CLAIM // max(4 * shape.dim, 64)
+    ahead = ids_ahead(4 * shape.dim) // 2  # each id brings a row and a gradient
+    chunk = _BYTES_PER_CLAIM // max(4 * shape.dim, 64)
 
     def step_runs(
         thread: int, threads: int, first: int, count: int, claims: Array, segments: Array, keys: Array,
