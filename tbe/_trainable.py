@@ -26,7 +26,9 @@ from tbe._table import Table, check_optimizer
 
 def checked_tables(tables: Iterable[Table]) -> list[Table]:
     if isinstance(tables, set | frozenset):
-        raise TypeError("tables must be a list: a set's order, and so the output's, changes between processes")
+        raise TypeError(
+            "tables must be a list: a set's order, and so the output's, changes between processes"
+        )
     tables = list(tables) if isinstance(tables, Iterable) else tables
     if not isinstance(tables, list) or not all(isinstance(table, Table) for table in tables):
         raise TypeError(f"tables must be a list of tbe.Table, got {tables!r}")

@@ -116,12 +116,10 @@ def _sort_segments(
                     if len(scales):
                         routed = (features[f, COPY] * len(ids) + i) * segments[s, DIM]
                         elements[begin + end] = routed if pooling == MAX else element
-                        scales[begin + end] = (weights[uint64(i)] if len(weights) else _ONE) / np.float32(
-                            count
-                        )
-                    end += (row & part_mask == part) & (
-                        row != padding
-                    )  # or the next pair overwrites this one
+                        weight = weights[uint64(i)] if len(weights) else _ONE
+                        scales[begin + end] = weight / np.float32(count)
+                    # A pair that is not kept is overwritten by the next.
+                    end += (row & part_mask == part) & (row != padding)
         if bad and part == 0:
             atomic_add(status, BAD_IDS, bad)
 
@@ -167,7 +165,6 @@ def _split(tables: np.ndarray, sizes: list[int], count: int) -> tuple[np.ndarray
 
 def group_by_row(plan: Plan, batch: Batch, status: Array, split: bool = True) -> Runs:
     """Check every id, and sort. Nothing is written to the tables."""
-    features, ids, offsets = batch.layout.features, batch.ids, batch.offsets
     tables, row_bits, scaled = _whole_tables(plan)
     sizes = _ids_per_table(plan, batch)
     total, largest = sum(sizes), max(sizes)
@@ -187,20 +184,8 @@ def group_by_row(plan: Plan, batch: Batch, status: Array, split: bool = True) ->
     keys, spare = np.empty(room, np.int64), np.empty((count, largest), np.int64)
     elements, scales = np.empty(room * scaled, np.int64), np.empty(room * scaled, np.float32)
     claims, counts = np.zeros(len(segments), np.int64), np.empty((count, 1 << _DIGIT_BITS), np.uint32)
-    arguments = (
-        claims,
-        segments,
-        features,
-        ids,
-        offsets,
-        batch.weights,
-        keys,
-        spare,
-        shift,
-        elements,
-        scales,
-    )
-    threads.run([(_sort_segments, (*arguments, counts, status))], count)
+    inputs = (claims, segments, batch.layout.features, batch.ids, batch.offsets, batch.weights)
+    threads.run([(_sort_segments, (*inputs, keys, spare, shift, elements, scales, counts, status))], count)
     return Runs(segments, first_segments, keys, shift, elements, scales)
 
 

@@ -76,21 +76,12 @@ def _kernel(how: RowStep, gradient_dtype: np.dtype, clamped: bool) -> Any:
 def prepare_update(plan: Plan, batch: Batch, runs: Runs, step: Step) -> Callable[[], None]:
     """Compile what is missing, and return the function that writes."""
     claims = np.zeros(len(runs.segments), np.int64)
-    shared = (
-        claims,
-        runs.segments,
-        runs.keys,
-        runs.shift,
-        runs.elements,
-        runs.scales,
-        step.tables,
-        step.number,
-    )
+    pairs = (claims, runs.segments, runs.keys, runs.shift, runs.elements, runs.scales)
     calls = []
     for group, how, numbers, gradient in step.groups:
         kernel = _kernel(how, gradient.dtype, step.limit is not None)
         first, end = runs.first_segments[group.tables.start], runs.first_segments[group.tables.stop]
-        arguments = (*shared, step.limit or 0.0, CPU.address(gradient), numbers)
+        arguments = (*pairs, step.tables, step.number, step.limit or 0.0, CPU.address(gradient), numbers)
         if not kernel.overloads:
             kernel(0, 1, 0, 0, *arguments)  # no segments: this only compiles
         calls.append((kernel, (first, end - first, *arguments)))

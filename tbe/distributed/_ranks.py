@@ -21,7 +21,7 @@ def _mpi() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # mpi4py raises the second when it finds no MPI library
         raise ImportError(
-            "tbe.distributed needs mpi4py and an MPI library: pip install 'jagged-tbe[mpi]', "
+            "tbe.distributed needs mpi4py and an MPI library: pip install mpi4py (the extra 'mpi'), "
             "and pip install mpich if the machine has no MPI"
         ) from error
     return MPI

@@ -190,3 +190,17 @@ def test_unequal_batch_sizes_need_inverse_indices(device):
     )
     with pytest.raises(ValueError, match="inverse_indices"):
         bags(batch)
+
+
+@pytest.mark.parametrize(
+    ("dims", "dtype"), [((32, 288), "float32"), ((32, 288), "bfloat16"), ((32, 287), "float32")]
+)
+def test_outputs_too_large_for_the_cache_hold_the_same_rows(dims, dtype):
+    """Such outputs are stored around the cache, if all their rows are whole lines."""
+    tables = [random_table(key, 50, dim) for key, dim in zip("ab", dims)]
+    bags = EmbeddingBagCollection(tables, output_dtype=dtype)
+    ids = np.random.default_rng(0).integers(0, 50, (2, 14_000))
+    out = bags(KeyedJaggedTensor(["a", "b"], ids.ravel(), lengths=np.ones(ids.size, int))).values()
+    assert out.nbytes > 8 << 20
+    expected = np.hstack([bags.weights(key)[rows] for key, rows in zip("ab", ids)])
+    assert np.array_equal(out, expected.astype(out.dtype))
