@@ -1,5 +1,7 @@
 """A search for cliffs: one parameter at a time moves away from a middling shape."""
 
+import numpy as np
+
 from benchmarks.timing import markdown, race
 from benchmarks.workloads import Workload
 from optim import RowwiseAdagrad
@@ -20,23 +22,22 @@ SWEEPS = {
 }
 
 
-def nanoseconds_per_id(workload: Workload) -> dict[str, float]:
+def nanoseconds_per_id(workload: Workload) -> list[float]:
     bags, grad = workload.collection(optimizer=RowwiseAdagrad()), workload.gradient()
     inputs = workload.jagged(workload.batches())
     calls = {"lookup": lambda b: bags(inputs[b]), "update": lambda b: bags.update(inputs[b], grad)}
-    return {name: 1e9 * time / len(inputs[0].values()) for name, time in race(calls, 5, 0.01, 0).items()}
+    return [1e9 * time / len(inputs[0].values()) for time in race(calls, 5, 0.01, 0).values()]
 
 
 def main() -> None:
     rows = []
     for parameter, workloads in SWEEPS.items():
-        times = {value: nanoseconds_per_id(workload) for value, workload in workloads.items()}
-        rows.append(
-            [
-                parameter,
-                "; ".join(f"**{v}**: {t['lookup']:.1f} / {t['update']:.1f}" for v, t in times.items()),
-            ]
+        # Whole passes, each on new tables, so that a slow spell of the machine does not look like a cliff.
+        times = np.median([list(map(nanoseconds_per_id, workloads.values())) for _ in range(3)], axis=0)
+        cells = (
+            f"**{value}**: {lookup:.1f} / {update:.1f}" for value, (lookup, update) in zip(workloads, times)
         )
+        rows.append([parameter, "; ".join(cells)])
     print(markdown(["Varied", "Value: nanoseconds per id, lookup / update"], rows))
 
 

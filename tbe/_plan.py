@@ -10,6 +10,7 @@ import numpy as np
 from jagged.backend.devices import Device
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense, Format
+from jagged.backend.memory import CACHE_LINE
 from jagged.backend.rows import RowShape
 from optim._fusion import STATE, describe_table
 from tbe import _fields
@@ -90,9 +91,8 @@ class Plan:
         ]
         self.pools_by_max = any(group.maximum for group in self.lookups)
         self.copies = max(collections.Counter(output.feature for output in self.outputs).values())
-        self.row_bytes = max(
-            sum(store.weights.strides[0] for store in stores) // len(stores), 32
-        )  # on average
+        mean_row_bytes = sum(store.weights.strides[0] for store in stores) // len(stores)
+        self.row_bytes = max(mean_row_bytes, CACHE_LINE)  # what an id moves, on average
 
         self.tables = self.describe(
             [

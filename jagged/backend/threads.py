@@ -19,7 +19,7 @@ from typing import Any
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 # Waking a worker costs tens of microseconds, so each must have about this many bytes to move.
-BYTES_PER_THREAD = 3 << 19
+BYTES_PER_THREAD = 1 << 20
 _PATIENCE = 2e-4  # seconds; a chunk takes less, unless its thread has lost its core
 
 

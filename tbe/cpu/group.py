@@ -37,7 +37,7 @@ TABLE, FIRST_FEATURE, END_FEATURE, ROW_BITS, DIM, PART, PART_BITS, BEGIN, END = 
 _DIGIT_BITS = 12  # the counts of a wider digit would not stay in L1
 _MAX_PART_BITS = 3  # every part scans all of its table's ids
 _UNSPLIT_SHARE = 1.25  # of a thread's work
-_BYTES_PER_ID = 128  # sorting an id takes about as long as moving this much
+_BYTES_PER_ID = 64  # sorting an id takes about as long as moving this much
 _ONE = np.float32(1)
 
 
