@@ -37,11 +37,11 @@ _STREAMED_FROM = 8 << 20
 
 def ids_ahead(row_bytes: int) -> int:
     """How far to prefetch: enough bytes to hide memory's latency."""
-    return max(8, min(64, 16_384 // row_bytes))
+    return max(8, min(64, 8192 // row_bytes))
 
 
 @functools.cache
-def _kernel(shape: RowShape, table_rows: Format, output: Dense, maximum: bool) -> Any:
+def _kernel(shape: RowShape, table_rows: Format, output: Dense, maximum: bool, weighted: bool) -> Any:
     row_bytes, itemsize = table_rows.row_bytes(shape.dim), output.itemsize
     new_row, prefetch_row = rows.new_row(shape), rows.prefetch_row(row_bytes)
     add_row, max_row = rows.add_row(shape, table_rows), rows.max_row(shape, table_rows)
@@ -76,11 +76,8 @@ def _kernel(shape: RowShape, table_rows: Format, output: Dense, maximum: bool) -
                             if maximum:
                                 max_row(total, table + row * row_bytes, pooled)
                             else:
-                                add_row(
-                                    total,
-                                    table + row * row_bytes,
-                                    weights[uint64(i)] if len(weights) else _ONE,
-                                )
+                                weight = weights[uint64(i)] if weighted else _ONE
+                                add_row(total, table + row * row_bytes, weight)
                             pooled += 1
                     if mean and pooled > 1:
                         divide_row(total, np.float32(pooled))
@@ -92,21 +89,21 @@ def _kernel(shape: RowShape, table_rows: Format, output: Dense, maximum: bool) -
     return cpu_kernel(pool_bags)
 
 
-def _calls(plan: Plan, dtype: np.dtype, large: bool) -> list[tuple[Any, tuple[int, int]]]:
+def _calls(plan: Plan, dtype: np.dtype, large: bool, weighted: bool) -> list[tuple[Any, tuple[int, int]]]:
     # An output that no cache would hold is written in whole lines, which saves reading them first.
     # The atomic claim after a thread's last store makes such stores visible.
     streamed = large and all(dim * dtype.itemsize % CACHE_LINE == 0 for dim in plan.dims)
     output = Dense(dtype.name, CACHE_LINE, streamed=True) if streamed else Dense.on("cpu", dtype.name)
     return [
-        (_kernel(group.shape, group.rows, output, group.maximum), (group.features.start, len(group.features)))
-        for group in plan.lookups
+        (_kernel(g.shape, g.rows, output, g.maximum, weighted), (g.features.start, len(g.features)))
+        for g in plan.lookups
     ]
 
 
 def lookup(plan: Plan, batch: Batch, out: Array, status: Array) -> None:
     """Fill `out`, with one kernel call per thread for each dim."""
     address = CPU.address(out)
-    variant = (out.dtype, out.nbytes >= _STREAMED_FROM and address % CACHE_LINE == 0)
+    variant = (out.dtype, out.nbytes >= _STREAMED_FROM and address % CACHE_LINE == 0, len(batch.weights) > 0)
     kernels = plan.memo.get(variant) or plan.memo.setdefault(variant, _calls(plan, *variant))
     features = batch.layout.features
     claims = np.zeros(len(features), np.int64)
