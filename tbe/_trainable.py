@@ -132,16 +132,20 @@ class Trainable(Collection):
         )
         return Gradients({name: found[name] for name in self._stores if name in found})
 
-    def apply(self, gradients: Mapping[str, SparseGradient]) -> None:
-        """The second half of `update`: one step of the rows that `gradients` names."""
+    def _by_name(self, gradients: Any) -> dict[str, SparseGradient]:
         if not isinstance(gradients, Mapping):
             raise TypeError(
                 f"gradients must map table names to SparseGradient, got {type(gradients).__name__}"
             )
-        _engine.require_writable(self._plan)
         by_name = {self._store(table).table.name: gradient for table, gradient in gradients.items()}
         if len(by_name) < len(gradients):
             raise ValueError("gradients names a table twice")
+        return by_name
+
+    def apply(self, gradients: Mapping[str, SparseGradient]) -> None:
+        """The second half of `update`: one step of the rows that `gradients` names."""
+        by_name = self._by_name(gradients)
+        _engine.require_writable(self._plan)
         with self._writing():
             writes = [self._prepare_step(self._stores[name], gradient) for name, gradient in by_name.items()]
             self._advance()

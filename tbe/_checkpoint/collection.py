@@ -45,6 +45,10 @@ def state_name(table: str, state: str) -> str:
     return f"{table}.{state.replace('%', '%25').replace('.', '%2E')}.state"
 
 
+def named_tensors(table: str, weights: Array, state: dict[str, Array]) -> dict[str, Array]:
+    return {weight_name(table): weights, **{state_name(table, key): array for key, array in state.items()}}
+
+
 def describe_table(table: Table, numbers: dict[int, int]) -> dict[str, Any]:
     """A table as JSON. `numbers` comes from `describe_optimizers`. A spent `init` is not kept."""
     return {
@@ -72,19 +76,24 @@ def restore_settings(record: dict[str, Any]) -> Settings:
     return checked_settings(**record)
 
 
+def restore_step(step: Any) -> int:
+    if type(step) is not int or not 0 <= step < 2**62:
+        raise ValueError(f"the step must be a count, got {step!r}")
+    return step
+
+
 def save(collection: Collection, path: FilePath) -> None:
     with collection._writing():
         stores = list(collection._stores.values())
         optimizers, numbers = describe_optimizers(o for s in stores for o in (s.optimizer, s.table.optimizer))
-        tables, tensors = [], {}
+        tables, tensors = [], dict[str, Array]()
         for store in stores:
             name, packed = store.table.name, store.packed
             record = {**describe_table(store.table, numbers), "trained_by": numbers.get(id(store.optimizer))}
             if isinstance(packed, Quantized):
                 record["quantized"] = {"bits": packed.bits, "parameters": packed.parameters}
             tables.append(record)
-            tensors[weight_name(name)] = store.weights
-            tensors.update({state_name(name, key): array for key, array in store.state.items()})
+            tensors |= named_tensors(name, store.weights, store.state)
         description = {
             "kind": next(kind for kind, cls in _KINDS.items() if isinstance(collection, cls)),
             "step": collection._step,
@@ -155,12 +164,10 @@ def load(
 
     with open_tensors(path, _FORMAT, _VERSION) as file:
         description = json.loads(file.metadata["collection"])
-        cls, step = _KINDS.get(description["kind"]), description["step"]
+        cls = _KINDS.get(description["kind"])
         if cls is None:
             raise ValueError(f"it holds a collection of the unknown kind {description['kind']!r}")
-        if type(step) is not int or not 0 <= step < 2**62:
-            raise ValueError(f"the step must be a count, got {step!r}")
-        settings = restore_settings(description["settings"])
+        step, settings = restore_step(description["step"]), restore_settings(description["settings"])
         restored = restore_optimizers(description["optimizers"], classes)
         outlines = [_outline(file, r, restored, issubclass(cls, Trainable)) for r in description["tables"]]
         checked_tables(outline.table for outline in outlines)

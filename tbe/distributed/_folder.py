@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from jagged._files import replacing
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array, dtype_named
 from jagged.backend.memory import require_memory
@@ -22,13 +23,13 @@ from tbe._bags import EmbeddingBagCollection
 from tbe._checkpoint.collection import (
     _numbered,
     describe_table,
+    named_tensors,
     restore_settings,
+    restore_step,
     restore_table,
-    state_name,
-    weight_name,
 )
 from tbe._checkpoint.optimizers import describe_optimizers, restore_optimizers
-from tbe._checkpoint.tensor_file import FilePath, TensorFile, open_tensors, replacing, write_tensors
+from tbe._checkpoint.tensor_file import FilePath, TensorFile, open_tensors, write_tensors
 from tbe._collection import Settings
 from tbe._store import Store
 from tbe._trainable import checked_tables
@@ -81,10 +82,9 @@ def make_folder(folder: FilePath) -> None:
 
 
 def write_shards(folder: FilePath, token: str, rank: int, stores: Sequence[Store]) -> None:
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for store in stores:
-        tensors[weight_name(store.table.name)] = store.weights
-        tensors.update({state_name(store.table.name, key): array for key, array in store.state.items()})
+        tensors |= named_tensors(store.table.name, store.weights, store.state)
     metadata = {"format": _SHARD_FORMAT, "version": str(_VERSION), "token": token, "rank": str(rank)}
     write_tensors(shard_path(folder, token, rank), tensors, metadata)
 
@@ -171,13 +171,13 @@ class Checkpoint:
                     f"it has format version {manifest['version']}, and this release reads up to "
                     f"version {_VERSION}; upgrade jagged-tbe"
                 )
-            self.token, self.step, records = manifest["token"], manifest["step"], manifest["tables"]
-            if (
-                not re.fullmatch(_TOKEN, self.token)
-                or type(self.step) is not int
-                or not 0 <= self.step < 2**62
-            ):
-                raise ValueError(f"the token {self.token!r} or the step {self.step!r} is malformed")
+            self.token, self.step, records = (
+                manifest["token"],
+                restore_step(manifest["step"]),
+                manifest["tables"],
+            )
+            if not re.fullmatch(_TOKEN, self.token):
+                raise ValueError(f"the token {self.token!r} is malformed")
             self.settings = restore_settings(manifest["settings"])
             optimizers = restore_optimizers(manifest["optimizers"], classes)
             tables = checked_tables(restore_table(record, optimizers) for record in records)
@@ -197,10 +197,7 @@ class Checkpoint:
         (table, optimizer), shape = entry, (len(wanted.rows), len(wanted.columns))
         weights = device.rows(shape, dtype_named(table.dtype), zeroed=True)
         state = zero_state({} if optimizer is None else optimizer.state, *shape, device)
-        tensors = {
-            weight_name(table.name): weights,
-            **{state_name(table.name, k): a for k, a in state.items()},
-        }
+        tensors = named_tensors(table.name, weights, state)
         for saved in self._shards[table.name]:
             if _overlap(saved.rows, wanted.rows) and _overlap(saved.columns, wanted.columns):
                 with open_tensors(

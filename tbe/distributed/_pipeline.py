@@ -4,7 +4,7 @@ import contextlib
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -236,21 +236,11 @@ class Pipeline:
         self._lap("update")
         return Gradients({t.name: found[t.name] for t, _ in self.entries if t.name in found})
 
-    def _by_name(self, gradients: Any) -> dict[str, Any]:
-        if not isinstance(gradients, Mapping):
-            raise TypeError(
-                f"gradients must map table names to SparseGradient, got {type(gradients).__name__}"
-            )
-        by_name = {self.outline._store(table).table.name: value for table, value in gradients.items()}
-        if len(by_name) < len(gradients):
-            raise ValueError("gradients names a table twice")
-        return by_name
-
     def apply(self, gradients: Any) -> None:
         error, rules, writes = None, 0, []
         try:
             rules = self._checked_rules()
-            for name, gradient in self._by_name(gradients).items():
+            for name, gradient in self.outline._by_name(gradients).items():
                 if self.local is None or name not in self.local._stores:
                     raise ValueError(f"this rank holds no shard of table {name!r}")
                 self.local._step = self.step
