@@ -19,9 +19,9 @@ import tbe
 from benchmarks.timing import markdown, milliseconds, race
 from benchmarks.workloads import Workload
 from jagged import KeyedJaggedTensor
-from jagged.backend.memory import format_bytes
+from jagged._storage.tensor_file import open_tensors
+from jagged.backend.runtime.memory import format_bytes
 from optim import RowwiseAdagrad
-from tbe._checkpoint.tensor_file import open_tensors
 
 DIM = 64
 CHUNK = 1 << 16

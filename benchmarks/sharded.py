@@ -15,7 +15,7 @@ from mpi4py import MPI
 import jagged
 from benchmarks.timing import markdown, milliseconds
 from benchmarks.workloads import BATCHES, WORKLOADS
-from jagged.backend.memory import format_bytes
+from jagged.backend.runtime.memory import format_bytes
 from tbe import Table
 from tbe.distributed import ShardedEmbeddingBagCollection
 

@@ -1,9 +1,11 @@
 """Jagged data: containers, operations and converters."""
 
-from jagged._hashing import hash_ids
-from jagged._jagged_tensor import JaggedTensor
-from jagged._keyed_jagged_tensor import KeyedJaggedTensor
-from jagged._keyed_tensor import KeyedTensor
+from jagged import pickling as pickling
+from jagged._containers.jagged_tensor import JaggedTensor
+from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor
+from jagged._containers.keyed_tensor import KeyedTensor
+from jagged._ids.hashing import hash_ids
+from jagged._ids.vocabulary import Vocabulary
 from jagged._ops.bucketize import block_bucketize
 from jagged._ops.index_select import (
     jagged_index_select,
@@ -19,8 +21,7 @@ from jagged._ops.padding import (
     jagged_to_padded_dense_backward,
 )
 from jagged._ops.segments import positions_in_bag, segment_sum, unique_ids
-from jagged._vocabulary import Vocabulary
-from jagged.backend.threads import get_num_threads, set_num_threads
+from jagged.backend.runtime.threads import get_num_threads, set_num_threads
 
 __all__ = [
     "JaggedTensor",

@@ -1,15 +1,15 @@
 """Sparse optimizers that run fused with the backward pass, on the CPU and on CUDA."""
 
-from optim._adagrad import Adagrad, RowwiseAdagrad
-from optim._adam import Adam, PartialRowwiseAdam
-from optim._ftrl import FTRL
-from optim._lamb import LAMB, PartialRowwiseLAMB
-from optim._lars import LARS
+from optim._compiler.state import PER_ELEMENT, PER_ROW
 from optim._optimizer import Optimizer
-from optim._rmsprop import RMSProp
-from optim._sgd import SGD
+from optim._rules.adagrad import Adagrad, RowwiseAdagrad
+from optim._rules.adam import Adam, PartialRowwiseAdam
+from optim._rules.ftrl import FTRL
+from optim._rules.lamb import LAMB, PartialRowwiseLAMB
+from optim._rules.lars import LARS
+from optim._rules.rmsprop import RMSProp
+from optim._rules.sgd import SGD
 from optim._sparse_gradient import SparseGradient
-from optim._state import PER_ELEMENT, PER_ROW
 
 __all__ = [
     "FTRL",

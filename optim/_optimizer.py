@@ -11,8 +11,8 @@ from typing import Any
 
 from jagged.backend.dtypes import Array
 from optim import _standalone
+from optim._compiler.state import State, StateKind
 from optim._sparse_gradient import SparseGradient
-from optim._state import State, StateKind
 
 # Attributes of a class that count as settings. The last is an entry of `__slots__`.
 _SETTING_TYPES = numbers.Real | str | tuple | None | MemberDescriptorType

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jagged.backend.cuda import lanes_for
 from jagged.backend.devices import CPU, common_device, device_of, to_host
 from jagged.backend.dtypes import FLOAT32, Array, is_real
-from jagged.backend.kernels import item_kernel
+from jagged.backend.kernels import item_kernel, lanes_for
 
 
 @item_kernel

@@ -11,11 +11,11 @@ from jagged.backend.devices import CPU, common_device, device_of
 from jagged.backend.dtypes import FLOAT32, MAX_DIM, ROW_ITEMSIZES, Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, item_kernel
-from optim import _fusion
-from optim._fusion import ROWS, RowStep
+from optim._compiler import fusion as _fusion
+from optim._compiler.fusion import ROWS, RowStep
+from optim._compiler.state import State, zero_state
+from optim._compiler.tracing import trace
 from optim._sparse_gradient import SparseGradient
-from optim._state import State, zero_state
-from optim._tracing import trace
 
 _ONE = np.float32(1)
 

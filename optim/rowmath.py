@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from optim._symbols import Symbol
+from optim._compiler.symbols import Symbol
 
 __all__ = ["abs", "clip", "exp", "log", "maximum", "mean", "minimum", "norm", "sign", "sqrt", "sum", "where"]
 

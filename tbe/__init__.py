@@ -8,7 +8,7 @@ from tbe._checkpoint.collection import load
 from tbe._functional import embedding_bag, embedding_bag_backward
 from tbe._quantized.collections import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection, quantize
 from tbe._sequences import EmbeddingCollection
-from tbe._table import Table
+from tbe._tables.table import Table
 
 __all__ = [
     "EmbeddingBagCollection",

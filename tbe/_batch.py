@@ -8,7 +8,7 @@ import numpy as np
 from jagged import KeyedJaggedTensor
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH, Array
-from tbe._plan import Layout, Plan
+from tbe._tables.plan import Layout, Plan
 
 _NO_WEIGHTS = np.zeros(0, FLOAT32)
 

@@ -9,9 +9,9 @@ from jagged.backend import devices
 from jagged.backend.devices import CPU, to_host
 from jagged.backend.dtypes import INT64, Array
 from tbe._batch import Batch
-from tbe._fields import BAD_BATCH
 from tbe._locks import ProcessLock
-from tbe._plan import Plan
+from tbe._tables.fields import BAD_BATCH
+from tbe._tables.plan import Plan
 
 _MALFORMED = "the batch's offsets are malformed: they must rise from 0 to the number of ids"
 

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from jagged.backend.devices import CPU, Device, get_device
 from jagged.backend.dtypes import Array, dtype_named
-from jagged.backend.memory import format_bytes
+from jagged.backend.runtime.memory import format_bytes
 from tbe import _html
 from tbe._bounds import Bounds
 from tbe._locks import WriteLock
-from tbe._plan import Plan
-from tbe._store import Store
-from tbe._table import Table
+from tbe._tables.plan import Plan
+from tbe._tables.store import Store
+from tbe._tables.table import Table
 
 
 @dataclass(frozen=True)

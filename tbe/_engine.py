@@ -11,13 +11,13 @@ import numpy as np
 from jagged.backend.devices import CPU, device_of
 from jagged.backend.dtypes import FLOAT32, Array, is_real, is_row_dtype
 from optim import SparseGradient
-from optim._fusion import RowStep, describe_table, row_step
-from optim._tracing import KEEP_GRADIENT, TracedRule, trace
+from optim._compiler.fusion import RowStep, describe_table, row_step
+from optim._compiler.tracing import KEEP_GRADIENT, TracedRule, trace
 from tbe import _per_id, cpu, cuda
 from tbe._batch import Batch
 from tbe._bounds import Bounds
-from tbe._plan import Group, Plan
 from tbe._step import GroupStep, Step
+from tbe._tables.plan import Group, Plan
 
 _KERNELS: dict[str, ModuleType] = {"cpu": cpu, "cuda": cuda}
 

@@ -10,8 +10,8 @@ from jagged.backend.dtypes import FLOAT32, INT64, Array, is_real, is_row_dtype
 from optim import SparseGradient
 from tbe._bags import EmbeddingBagCollection
 from tbe._collection import Settings
-from tbe._store import Store
-from tbe._table import Table
+from tbe._tables.store import Store
+from tbe._tables.table import Table
 
 
 def _as_array(data: Any) -> Array:

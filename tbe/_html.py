@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from jagged._html import box, count, faint, name, table
-from jagged.backend.memory import format_bytes
-from tbe._quantized.format import Quantized
-from tbe._store import Store
+from jagged._containers.html import box, count, faint, name, table
+from jagged.backend.runtime.memory import format_bytes
+from tbe._tables.quantized import Quantized
+from tbe._tables.store import Store
 
 _TABLES, _FEATURES = 20, 4  # the most that is shown
 

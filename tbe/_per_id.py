@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from jagged.backend import rows
+from jagged.backend.compiler.primitives import atomic_add, primitive
 from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import ItemKernel, item_kernel
-from jagged.backend.primitives import atomic_add, primitive
 from jagged.backend.rows import RowShape
 from tbe._batch import Batch
-from tbe._fields import (
+from tbe._tables.fields import (
     ADDRESS,
     BAD_IDS,
     COPY,
@@ -26,7 +26,7 @@ from tbe._fields import (
     bag_bounds,
     count_ids,
 )
-from tbe._plan import Group, Plan
+from tbe._tables.plan import Group, Plan
 
 _ONE = np.float32(1)
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jagged.backend.dtypes import Array
-from optim._fusion import RowStep
-from tbe._plan import Group
+from optim._compiler.fusion import RowStep
+from tbe._tables.plan import Group
 
 
 class GroupStep(NamedTuple):

@@ -9,19 +9,19 @@ import numpy as np
 
 from jagged.backend.devices import CPU, Device, get_device
 from jagged.backend.dtypes import ROW_ITEMSIZES, Array, row_dtype_name
-from jagged.backend.memory import require_memory
+from jagged.backend.runtime.memory import require_memory
 from optim import SGD, Optimizer, SparseGradient
+from optim._compiler.state import zero_state
 from optim._standalone import prepare_step
-from optim._state import zero_state
 from tbe import _engine
 from tbe._batch import Batch, prepare
 from tbe._bounds import Bounds
 from tbe._collection import Collection, Settings
 from tbe._gradients import Gradients
-from tbe._initial import initial_rows, starts_at_zero, table_seed
-from tbe._plan import outputs_of
-from tbe._store import Store
-from tbe._table import Table, check_optimizer
+from tbe._tables.initial import initial_rows, starts_at_zero, table_seed
+from tbe._tables.plan import outputs_of
+from tbe._tables.store import Store
+from tbe._tables.table import Table, check_optimizer
 
 
 def checked_tables(tables: Iterable[Table]) -> list[Table]:

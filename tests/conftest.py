@@ -54,7 +54,7 @@ def reads(monkeypatch):
 def threads(monkeypatch):
     """`threads(n)` makes even tiny CPU jobs use n threads."""
     import jagged
-    from jagged.backend import threads as pool
+    from jagged.backend.runtime import threads as pool
 
     before = jagged.get_num_threads()
     monkeypatch.setattr(pool, "BYTES_PER_THREAD", 1)

@@ -8,11 +8,10 @@ from jagged._ops import faults
 from jagged._ops.faults import WRONG_SIZE, report
 from jagged._ops.layout import Bags, offsets_dtype, running_sum
 from jagged.backend.copies import copy_bytes, prefetch_byte
-from jagged.backend.cuda import lanes_for
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
-from jagged.backend.kernels import inline, item_kernel
-from jagged.backend.memory import CACHE_LINE
+from jagged.backend.kernels import inline, item_kernel, lanes_for
+from jagged.backend.runtime.memory import CACHE_LINE
 
 _WORDS = {size: np.dtype(f"i{min(size, 8)}") for size in (1, 2, 4, 8, 16)}
 _RUNS_AHEAD = 16  # how far the CPU prefetches

@@ -17,10 +17,9 @@ from jagged._ops.copying import scan
 from jagged._ops.layout import Bags
 from jagged._ops.segments import sum_dtype, sum_result
 from jagged._ops.select import as_samples, locate, select
-from jagged.backend.cuda import lanes_for
 from jagged.backend.devices import CPU, Device, device_of
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import item_kernel
+from jagged.backend.kernels import item_kernel, lanes_for
 
 
 def _layout(device: Device, lengths: Any, offsets: Any, total: int | None) -> tuple[Array | None, Array]:

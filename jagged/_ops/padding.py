@@ -9,11 +9,10 @@ from jagged._ops import faults
 from jagged._ops.copying import ITEM_BYTES, raw_bytes, words, words_per_row
 from jagged._ops.layout import checked_offsets, count_values, flag_malformed, span
 from jagged.backend.copies import copy_bytes, pad_line
-from jagged.backend.cuda import lanes_for
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import item_kernel
-from jagged.backend.memory import CACHE_LINE
+from jagged.backend.kernels import item_kernel, lanes_for
+from jagged.backend.runtime.memory import CACHE_LINE
 
 _MOST_LINES = 8  # in longer rows, memcpy's branches cost little beside the copy
 _FILLER = 1024  # padding values that the CPU copies at a time

@@ -10,7 +10,7 @@ from jagged._ops.copying import copy_runs_on_cpu, gather
 from jagged._ops.layout import Bags
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
-from jagged.backend.threads import threads_for
+from jagged.backend.runtime.threads import threads_for
 
 Span = tuple[int, int]
 

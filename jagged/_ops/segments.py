@@ -8,10 +8,9 @@ import numpy as np
 from jagged._arguments import as_array, as_numbers, as_size_or_none, place, shared_device
 from jagged._ops.copying import words
 from jagged._ops.layout import checked_offsets, count_values, running_sum, span
-from jagged.backend.cuda import lanes_for
 from jagged.backend.devices import CPU, device_of, to_host
 from jagged.backend.dtypes import FLOAT32, INT64, Array
-from jagged.backend.kernels import item_kernel
+from jagged.backend.kernels import item_kernel, lanes_for
 
 
 def sum_dtype(dtype: np.dtype, name: str) -> np.dtype:

@@ -8,10 +8,9 @@ from jagged._arguments import as_integers, place
 from jagged._ops.copying import gather
 from jagged._ops.faults import BAD_SAMPLE, MALFORMED, new_fault, report
 from jagged._ops.layout import Bags, check_agreement, check_offsets
-from jagged.backend.cuda import lanes_for
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
-from jagged.backend.kernels import item_kernel
+from jagged.backend.kernels import item_kernel, lanes_for
 
 # Samples per item, so that the division that finds an item's key is seldom made.
 _BLOCK = 256

@@ -6,9 +6,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from jagged.backend.emitter import Vector
-from jagged.backend.memory import CACHE_LINE
-from jagged.backend.primitives import primitive
+from jagged.backend.compiler.emitter import Vector
+from jagged.backend.compiler.primitives import primitive
+from jagged.backend.runtime.memory import CACHE_LINE
 
 _VECTOR = 32  # bytes; unaligned, a wider move would straddle two cache lines every time
 

@@ -4,16 +4,19 @@ import abc
 import functools
 import sys
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import numba
 import numpy as np
 
-from jagged.backend import threads
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import ItemKernel
-from jagged.backend.memory import address_of, aligned_array
+from jagged.backend.runtime import threads
+from jagged.backend.runtime.memory import address_of, aligned_array
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class Device(abc.ABC):
@@ -104,10 +107,10 @@ CPU = Cpu()
 @functools.cache
 def _cuda() -> Device:
     if numba.config.ENABLE_CUDASIM:
-        from jagged.backend.simulator import SimulatedCuda
+        from jagged.backend.runtime.simulator import SimulatedCuda
 
         return SimulatedCuda()
-    from jagged.backend.cuda import CupyCuda
+    from jagged.backend.runtime.cuda import CupyCuda
 
     return CupyCuda()
 
@@ -126,7 +129,10 @@ def get_device(name: Any) -> Device:
 def device_of(array: Any) -> Device:
     """The device that holds `array`. Lists and everything else count as host data."""
     if type(array) is not np.ndarray:
-        for module, name in (("cupy", "ndarray"), ("jagged.backend.simulated_array", "SimulatedArray")):
+        for module, name in (
+            ("cupy", "ndarray"),
+            ("jagged.backend.runtime.simulated_array", "SimulatedArray"),
+        ):
             if isinstance(array, getattr(sys.modules.get(module), name, ())):
                 return _cuda()
     return CPU
@@ -139,6 +145,11 @@ def common_device(**arrays: Any) -> Device:
         places = ", ".join(f"{name} on {device.name}" for name, device in devices.items())
         raise ValueError(f"arrays must share a device, got {places}; move them with cupy.asarray or .get()")
     return next(iter(devices.values()), CPU)
+
+
+def follows_data(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Run a public call on the GPU that holds its arguments."""
+    return function
 
 
 # Objects with a report() method, which have something to say once the host waits for the device.

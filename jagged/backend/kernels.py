@@ -14,6 +14,7 @@ arithmetic does not widen, so kernels wrap what they load in `int()` before comp
 """
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from types import FunctionType
@@ -25,9 +26,11 @@ from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, register_jitable
 
-from jagged.backend.cache import DiskCache, fingerprint
+from jagged.backend.compiler.cache import DiskCache, fingerprint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+WARP = 32
 
 # Kernels never allocate, so they do without reference counts.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -68,6 +71,11 @@ def claim(typing_context: Any, counters: Any, index: Any) -> Any:
         return builder.atomic_rmw("add", builder.gep(data, [arguments[1]]), ir.IntType(64)(1), "monotonic")
 
     return types.int64(counters, types.int64), generate
+
+
+def lanes_for(elements: float) -> int:
+    """The threads per item that suit items of this many elements."""
+    return min(WARP, 1 << max(0, math.ceil(elements) - 1).bit_length())
 
 
 class ItemKernel:

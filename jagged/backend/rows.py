@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from jagged.backend.cuda import lanes_for
+from jagged.backend.compiler.primitives import CPU_VECTOR_WIDTH, ROW, primitive
 from jagged.backend.formats import Dense, Format
-from jagged.backend.memory import CACHE_LINE
-from jagged.backend.primitives import CPU_VECTOR_WIDTH, ROW, primitive
+from jagged.backend.kernels import lanes_for
+from jagged.backend.runtime.memory import CACHE_LINE
 
 _PREFETCHED_LINES = 64  # the hardware follows a longer row by itself
 

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from jagged._storage.tensor_file import FilePath, TensorFile, open_tensors, write_tensors
 from jagged.backend.devices import CPU, get_device
 from jagged.backend.dtypes import FLOAT32, Array, dtype_named
-from jagged.backend.memory import require_memory
+from jagged.backend.runtime.memory import require_memory
 from optim import Optimizer
 from tbe._bags import EmbeddingBagCollection
 from tbe._checkpoint.optimizers import checked_classes, describe_optimizers, restore_optimizers
-from tbe._checkpoint.tensor_file import FilePath, TensorFile, open_tensors, write_tensors
 from tbe._collection import Collection, Settings
 from tbe._quantized.collections import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection
-from tbe._quantized.format import Quantized
 from tbe._sequences import EmbeddingCollection
-from tbe._store import Store
-from tbe._table import Table
+from tbe._tables.quantized import Quantized
+from tbe._tables.store import Store
+from tbe._tables.table import Table
 from tbe._trainable import Trainable, checked_settings, checked_tables
 
 _FORMAT, _VERSION = "jagged-tbe collection", 1

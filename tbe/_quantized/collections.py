@@ -7,17 +7,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from jagged._storage.blocks import host_blocks
 from jagged.backend.devices import CPU, Device, device_of, get_device
 from jagged.backend.dtypes import FLOAT32, Array, row_dtype_name
-from jagged.backend.memory import require_memory
+from jagged.backend.runtime.memory import require_memory
 from tbe._bags import EmbeddingBagCollection, PooledLookup
-from tbe._blocks import host_blocks
 from tbe._collection import Collection
-from tbe._quantized.format import BITS, Quantized
-from tbe._quantized.rows import decode, encode, from_layout, parameters_of, to_layout
 from tbe._sequences import EmbeddingCollection, UnpooledLookup
-from tbe._store import Store
-from tbe._table import Table
+from tbe._tables.packing import decode, encode, from_layout, parameters_of, to_layout
+from tbe._tables.quantized import BITS, Quantized
+from tbe._tables.store import Store
+from tbe._tables.table import Table
 from tbe._trainable import checked_settings, checked_tables
 
 Bits = int | Mapping[str, int]

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 from numba import uint64
 
-from jagged.backend import rows, threads
+from jagged.backend import rows
+from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import claim, cpu_kernel
-from jagged.backend.memory import CACHE_LINE
-from jagged.backend.primitives import atomic_add
 from jagged.backend.rows import RowShape
+from jagged.backend.runtime import threads
+from jagged.backend.runtime.memory import CACHE_LINE
 from tbe._batch import Batch
-from tbe._fields import (
+from tbe._tables.fields import (
     ADDRESS,
     BAD_IDS,
     BAGS,
@@ -28,7 +29,7 @@ from tbe._fields import (
     STRIDE,
     bag_bounds,
 )
-from tbe._plan import Plan
+from tbe._tables.plan import Plan
 
 _ONE = np.float32(1)
 _BYTES_PER_CLAIM = 1 << 18

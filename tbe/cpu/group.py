@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint64
 
-from jagged.backend import threads
+from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import claim, cpu_kernel, inline
-from jagged.backend.primitives import atomic_add
+from jagged.backend.runtime import threads
 from tbe._batch import Batch
-from tbe._fields import (
+from tbe._tables.fields import (
     BAD_IDS,
     BAD_OFFSETS,
     BAGS,
@@ -28,7 +28,7 @@ from tbe._fields import (
     bag_bounds,
     count_ids,
 )
-from tbe._plan import Plan
+from tbe._tables.plan import Plan
 
 # A segment is what one thread sorts: a table's pairs, or for a table with much of the work, those
 # whose row ends in the bits PART. Either way a row's pairs stay together and in the batch's order.

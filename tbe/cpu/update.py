@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 from numba import uint64
 
-from jagged.backend import rows, threads
+from jagged.backend import rows
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import claim, cpu_kernel
-from optim import _fusion
-from optim._fusion import RowStep
+from jagged.backend.runtime import threads
+from optim._compiler import fusion as _fusion
+from optim._compiler.fusion import RowStep
 from tbe._batch import Batch
-from tbe._plan import Plan
 from tbe._step import Step
+from tbe._tables.plan import Plan
 from tbe.cpu.forward import ids_ahead
 from tbe.cpu.group import BEGIN, END, PART, PART_BITS, TABLE, Runs
 

@@ -5,13 +5,13 @@ import functools
 import numpy as np
 
 from jagged.backend import rows
+from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import ItemKernel, item_kernel
-from jagged.backend.primitives import atomic_add
 from jagged.backend.rows import RowShape
 from tbe._batch import Batch
-from tbe._fields import (
+from tbe._tables.fields import (
     ADDRESS,
     BAD_IDS,
     BAGS,
@@ -24,7 +24,7 @@ from tbe._fields import (
     STRIDE,
     bag_bounds,
 )
-from tbe._plan import Plan
+from tbe._tables.plan import Plan
 
 _ONE = np.float32(1)
 

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jagged.backend.cuda import lanes_for
+from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.devices import to_host
 from jagged.backend.dtypes import FLOAT32, INT64, Array
-from jagged.backend.kernels import item_kernel
-from jagged.backend.primitives import atomic_add
+from jagged.backend.kernels import item_kernel, lanes_for
 from tbe._batch import Batch
-from tbe._fields import (
+from tbe._tables.fields import (
     BAD_IDS,
     BAGS,
     COPY,
@@ -28,7 +27,7 @@ from tbe._fields import (
     bag_bounds,
     count_ids,
 )
-from tbe._plan import Plan
+from tbe._tables.plan import Plan
 
 FIRST_KEY, DIM = range(2)  # what is kept about each table
 _ONE = np.float32(1)

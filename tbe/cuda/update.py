@@ -14,12 +14,12 @@ from jagged.backend import rows
 from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, inline, item_kernel
-from optim import _fusion
-from optim._fusion import RowStep
+from optim._compiler import fusion as _fusion
+from optim._compiler.fusion import RowStep
 from tbe._batch import Batch
-from tbe._fields import BAD_BATCH, BAD_IDS, BAD_OFFSETS
-from tbe._plan import Plan
 from tbe._step import Step
+from tbe._tables.fields import BAD_BATCH, BAD_IDS, BAD_OFFSETS
+from tbe._tables.plan import Plan
 from tbe.cuda.forward import rows_in_flight
 from tbe.cuda.group import FIRST_KEY, Runs
 

@@ -1,8 +1,8 @@
 """Which ways of cutting a table give the results of the whole table."""
 
 from optim import Optimizer
-from optim._tracing import trace
-from tbe._table import Table
+from optim._compiler.tracing import trace
+from tbe._tables.table import Table
 
 
 def cut(size: int, ranks: int) -> list[range]:

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from jagged._files import replacing
+from jagged._storage.files import replacing
+from jagged._storage.tensor_file import FilePath, TensorFile, open_tensors, write_tensors
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array, dtype_named
-from jagged.backend.memory import require_memory
+from jagged.backend.runtime.memory import require_memory
 from optim import Optimizer
-from optim._state import zero_state
+from optim._compiler.state import zero_state
 from tbe._bags import EmbeddingBagCollection
 from tbe._checkpoint.collection import (
     _numbered,
@@ -29,9 +30,8 @@ from tbe._checkpoint.collection import (
     restore_table,
 )
 from tbe._checkpoint.optimizers import describe_optimizers, restore_optimizers
-from tbe._checkpoint.tensor_file import FilePath, TensorFile, open_tensors, write_tensors
 from tbe._collection import Settings
-from tbe._store import Store
+from tbe._tables.store import Store
 from tbe._trainable import checked_tables
 from tbe.distributed._planner import Entry, Shard, ShardingPlan, requested_kinds
 

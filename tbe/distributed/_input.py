@@ -13,7 +13,7 @@ from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH
 from tbe._bags import _stored_positions
 from tbe._batch import Batch, prepare
 from tbe._bounds import describe_bad_id
-from tbe._plan import Plan
+from tbe._tables.plan import Plan
 from tbe.distributed._ranks import Ranks
 from tbe.distributed._routes import Routes
 

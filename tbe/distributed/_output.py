@@ -7,7 +7,7 @@ import numpy as np
 
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import FLOAT32
-from jagged.backend.memory import _MAPPED_FROM
+from jagged.backend.runtime.memory import _MAPPED_FROM
 from tbe.distributed._ranks import Ranks
 from tbe.distributed._routes import Columns, Routes
 

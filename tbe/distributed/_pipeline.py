@@ -12,13 +12,13 @@ import numpy as np
 from jagged import KeyedJaggedTensor
 from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import FLOAT32, ROW_ITEMSIZES, Array, dtype_named
-from optim._tracing import trace
+from optim._compiler.tracing import trace
 from tbe import _engine, _per_id
 from tbe._bags import EmbeddingBagCollection
 from tbe._batch import Batch
 from tbe._collection import Settings
 from tbe._gradients import Gradients
-from tbe._store import Store
+from tbe._tables.store import Store
 from tbe.distributed._exactness import why_inexact
 from tbe.distributed._input import DistributedBatch, Outgoing
 from tbe.distributed._output import OutputDist

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from jagged._arguments import as_size
 from jagged.backend.dtypes import ROW_ITEMSIZES, row_dtype_name
-from jagged.backend.memory import format_bytes
+from jagged.backend.runtime.memory import format_bytes
 from optim import SGD, Optimizer
-from tbe._table import Table, check_optimizer
+from tbe._tables.table import Table, check_optimizer
 from tbe._trainable import checked_tables
 from tbe.distributed._exactness import cut, why_inexact
 

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tbe._plan import outputs_of
-from tbe._table import Table
+from tbe._tables.plan import outputs_of
+from tbe._tables.table import Table
 from tbe.distributed._planner import Shard, ShardingPlan
 
 

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jagged import KeyedJaggedTensor, KeyedTensor
+from jagged._storage.tensor_file import FilePath
 from jagged.backend.devices import Device, get_device
 from jagged.backend.dtypes import Array, dtype_named
 from optim import Optimizer, SparseGradient
-from optim._state import zero_state
+from optim._compiler.state import zero_state
 from tbe._checkpoint.optimizers import checked_classes
-from tbe._checkpoint.tensor_file import FilePath
 from tbe._collection import Settings
 from tbe._gradients import Gradients
-from tbe._initial import initial_rows
 from tbe._locks import ProcessLock
-from tbe._store import Store
-from tbe._table import Table
+from tbe._tables.initial import initial_rows
+from tbe._tables.store import Store
+from tbe._tables.table import Table
 from tbe._trainable import checked_settings
 from tbe.distributed import _folder
 from tbe.distributed._input import DistributedBatch

@@ -1,0 +1,1 @@
+"""One column of any library, read into plain arrays."""

@@ -1,0 +1,1 @@
+"""Jagged tensors, with their converters and displays."""

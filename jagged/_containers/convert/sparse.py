@@ -1,0 +1,56 @@
+"""SciPy sparse matrices, with a row for each sample and a column for each id."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jagged._columns.column import Column, is_a, numbers
+from jagged._columns.strings import offsets_of
+from jagged._containers.convert.batch import Arguments, assemble, checked_keys
+
+
+def from_scipy(matrices: Any, weighted: bool) -> Arguments:
+    if not isinstance(matrices, Mapping):
+        raise TypeError(f"expected a dict such as {{'key': matrix}}, got {type(matrices).__name__}")
+    keys, columns, weights = checked_keys(list(matrices)), [], []
+    for key, matrix in matrices.items():
+        label = f"matrix {key!r}"
+        if not is_a(matrix, "scipy.sparse", "sparray", "spmatrix"):
+            raise TypeError(f"{label} must be a SciPy sparse matrix, got {type(matrix).__name__}")
+        if matrix.ndim != 2:
+            raise ValueError(f"{label} must be 2-D, got shape {matrix.shape}")
+        csr = matrix.tocsr()
+        if not csr.has_canonical_format:
+            csr = csr.copy()  # SciPy sorts such a matrix in place whenever it likes
+        lengths = np.diff(csr.indptr)
+        columns.append(Column(label, csr.indices[: csr.nnz], lengths=lengths))
+        weights.append(
+            Column(label, numbers(label, csr.data[: csr.nnz]), lengths=lengths) if weighted else None
+        )
+    return assemble(keys, columns, weights)
+
+
+def to_scipy(batch: Any, num_columns: int | Mapping[str, int]) -> dict[str, Any]:
+    """`batch` is on the host, and has no inverse indices."""
+    from scipy.sparse import csr_array
+
+    if batch.values().dtype.kind not in "iu":
+        raise TypeError(f"values must be integers to serve as columns, got {batch.values().dtype}")
+    widths = num_columns if isinstance(num_columns, Mapping) else dict.fromkeys(batch.keys(), num_columns)
+    matrices = {}
+    for key, width in widths.items():
+        bags, width = batch[key], operator.index(width)
+        ids, offsets, weights = bags.values(), offsets_of(bags.lengths()), bags.weights_or_none()
+        # SciPy would take a bad column on trust, and read out of bounds later.
+        if (outside := (ids < 0) | (ids >= width)).any():
+            place = outside.argmax()
+            sample = np.searchsorted(offsets, place, "right") - 1
+            raise IndexError(f"key {key!r}, sample {sample}: id {ids[place]} is outside the {width} columns")
+        # Copies, because SciPy sorts and merges entries in place.
+        data = np.ones(len(ids), np.float32) if weights is None else weights.astype(np.float32)
+        index = np.int32 if max(width, len(ids)) < 2**31 else np.int64
+        arrays = data, ids.astype(index), offsets.astype(index)
+        matrices[key] = csr_array(arrays, shape=(len(offsets) - 1, width))
+    return matrices

@@ -1,0 +1,1 @@
+"""From raw ids to rows."""

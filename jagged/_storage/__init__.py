@@ -1,0 +1,1 @@
+"""Files: replaced whole, in the safetensors format."""

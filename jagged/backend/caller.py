@@ -1,0 +1,19 @@
+"""Warnings that point at the user's line, however deep in the library they arise."""
+
+import sys
+import warnings
+from types import FrameType
+
+_PACKAGES = ("jagged", "optim", "tbe")
+
+
+def is_ours(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _PACKAGES
+
+
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and is_ours(frame.f_globals.get("__name__")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

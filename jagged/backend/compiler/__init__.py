@@ -1,0 +1,1 @@
+"""From Python functions to machine code, for the CPU and for CUDA."""

@@ -1,0 +1,1 @@
+"""Running compiled kernels: memory, threads, GPUs and the simulator."""

@@ -1,0 +1,68 @@
+"""What pickles refer to, so that code can move without breaking them. Not for calling directly.
+
+A pickle names a class by its public path, such as "tbe:Table". Those of release 0.1.0 name the
+private modules of that release, which the table below keeps answering for.
+"""
+
+import pkgutil
+import sys
+from types import ModuleType
+from typing import Any, SupportsIndex
+
+# "old module": {"old name": "where it is now"}
+_MOVED = {
+    "jagged._convert.strings": {"Strings": "jagged._columns.strings:Strings"},
+    "jagged._jagged_tensor": {"JaggedTensor": "jagged:JaggedTensor"},
+    "jagged._keyed_jagged_tensor": {"KeyedJaggedTensor": "jagged:KeyedJaggedTensor"},
+    "jagged._keyed_tensor": {"KeyedTensor": "jagged:KeyedTensor"},
+    "jagged._vocabulary": {
+        "Vocabulary": "jagged:Vocabulary",
+        "_IntegerIndex": "jagged._ids.vocabulary:_IntegerIndex",
+        "_StringIndex": "jagged._ids.vocabulary:_StringIndex",
+    },
+    "jagged.backend.simulated_array": {
+        "SimulatedArray": "jagged.backend.runtime.simulated_array:SimulatedArray"
+    },
+    "optim._adagrad": {"Adagrad": "optim:Adagrad", "RowwiseAdagrad": "optim:RowwiseAdagrad"},
+    "optim._adam": {"Adam": "optim:Adam", "PartialRowwiseAdam": "optim:PartialRowwiseAdam"},
+    "optim._ftrl": {"FTRL": "optim:FTRL"},
+    "optim._lamb": {"LAMB": "optim:LAMB", "PartialRowwiseLAMB": "optim:PartialRowwiseLAMB"},
+    "optim._lars": {"LARS": "optim:LARS"},
+    "optim._rmsprop": {"RMSProp": "optim:RMSProp"},
+    "optim._sgd": {"SGD": "optim:SGD"},
+    "optim._state": {"State": "optim._compiler.state:State", "StateKind": "optim._compiler.state:StateKind"},
+    "tbe._quantized.format": {"Quantized": "tbe._tables.quantized:Quantized"},
+    "tbe._store": {"Store": "tbe._tables.store:Store"},
+    "tbe._table": {"Table": "tbe:Table"},
+}
+
+
+class _MovedModule(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name not in _MOVED[self.__name__]:
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(_MOVED[self.__name__][name])
+
+
+sys.modules.update({name: _MovedModule(name) for name in _MOVED})
+
+
+def blank(path: str) -> object:
+    """An instance of the class at a public path, for pickle to give its state."""
+    cls = pkgutil.resolve_name(path)
+    return cls.__new__(cls)
+
+
+class PickledByName:
+    """Instances pickle under the name that the class's package exports. A user's subclass keeps its own."""
+
+    __slots__ = ()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        cls, usual = type(self), super().__reduce_ex__(max(int(protocol), 2))
+        package = cls.__module__.partition("._")[0]
+        if package.partition(".")[0] not in ("jagged", "optim", "tbe"):
+            return usual
+        if getattr(sys.modules[package], cls.__name__, None) is not cls:
+            return usual
+        return blank, (f"{package}:{cls.__name__}",), *usual[2:]

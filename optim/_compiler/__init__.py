@@ -1,0 +1,1 @@
+"""From a rule, written for one row, to a piece of a kernel."""

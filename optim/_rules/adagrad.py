@@ -1,0 +1,76 @@
+"""Adagrad (Duchi, Hazan and Singer 2011)."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from optim._compiler.state import PER_ELEMENT, PER_ROW
+from optim._optimizer import Optimizer
+from optim._rules import checks
+from optim._rules.decay import with_decay
+from optim.rowmath import Row, maximum, mean, norm, sqrt
+
+
+@dataclass
+class Adagrad(Optimizer):
+    """Each element's rate falls with the gradient it has seen.
+
+        g = g + weight_decay * w
+        s = s + g**2
+        w = w - lr * g / (sqrt(s) + eps)
+
+    State: "sum", per element.
+    """
+
+    lr: float = 0.01
+    _: KW_ONLY
+    eps: float = 1e-8
+    weight_decay: float = 0
+    state = {"sum": PER_ELEMENT}
+
+    def check(self) -> None:
+        checks.non_negative(self, "lr", "weight_decay")
+        checks.positive(self, "eps")
+
+    def rule(self, t: int, w: Row, g: Row, s: Row) -> Row:
+        g = with_decay(g, self.weight_decay, w)
+        s = s + g * g
+        return w - self.lr * g / (sqrt(s) + self.eps), s
+
+
+@dataclass
+class RowwiseAdagrad(Optimizer):
+    """Adagrad with one accumulator per row, as in FBGEMM.
+
+        g = g + weight_decay * w            if weight_decay_mode is "l2"
+        w = (1 - lr * weight_decay) * w     if it is "decoupled"
+        s = s + mean(g**2)
+        w = w - lr * g / (sqrt(s) + eps)
+
+    A row that ends longer than `max_norm` is scaled back to it. State: "sum", per row.
+    """
+
+    lr: float = 0.01
+    _: KW_ONLY
+    eps: float = 1e-8
+    weight_decay: float = 0
+    weight_decay_mode: str = "l2"
+    max_norm: float | None = None
+    state = {"sum": PER_ROW}
+
+    def check(self) -> None:
+        checks.non_negative(self, "lr", "weight_decay")
+        checks.positive(self, "eps")
+        if self.max_norm is not None:
+            checks.positive(self, "max_norm")
+        if self.weight_decay_mode not in ("l2", "decoupled"):
+            raise ValueError(f"weight_decay_mode must be 'l2' or 'decoupled', got {self.weight_decay_mode!r}")
+
+    def rule(self, t: int, w: Row, g: Row, s: Row) -> Row:
+        if self.weight_decay_mode == "l2":
+            g = with_decay(g, self.weight_decay, w)
+        else:
+            w = (1 - self.lr * self.weight_decay) * w
+        s = s + mean(g * g)
+        w = w - self.lr / (sqrt(s) + self.eps) * g
+        if self.max_norm is not None:
+            w = w * (self.max_norm / maximum(norm(w), self.max_norm))
+        return w, s

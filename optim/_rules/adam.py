@@ -1,0 +1,87 @@
+"""Adam (Kingma and Ba 2015), with decoupled decay (Loshchilov and Hutter 2019)."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+from optim._compiler.state import PER_ELEMENT, PER_ROW, StateKind
+from optim._optimizer import Optimizer
+from optim._rules import checks
+from optim._rules.decay import with_decay
+from optim.rowmath import Row, exp, mean, sqrt, where
+
+
+def _correction(beta: float, t: Row) -> Row:
+    """1 - beta**t. A row's own count is float32, in which that difference would cancel to nothing."""
+    if isinstance(t, int):
+        return 1 - beta**t
+    x = t * -math.log(max(float(beta), 1e-30))
+    return where(x < 0.03, x * (1 - x / 2 * (1 - x / 3)), 1 - exp(-x))
+
+
+@dataclass
+class Moments(Optimizer):
+    """What the Adam and LAMB families share: their settings, and the direction of a step."""
+
+    lr: float = 0.01
+    _: KW_ONLY
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0
+
+    def check(self) -> None:
+        checks.non_negative(self, "lr", "weight_decay")
+        checks.positive(self, "eps")
+        checks.betas(self)
+
+    def _direction(self, t: Row, w: Row, g: Row, squared: Row, m: Row, v: Row) -> tuple[Row, Row, Row]:
+        beta1, beta2 = self.betas
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * squared
+        # Multiplying by reciprocals leaves one division per element.
+        unbiased_m, unbiased_v = m * (1 / _correction(beta1, t)), v * (1 / _correction(beta2, t))
+        return with_decay(unbiased_m / (sqrt(unbiased_v) + self.eps), self.weight_decay, w), m, v
+
+
+@dataclass
+class Adam(Moments):
+    """Steps by the running mean of the gradient over its running size.
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        r = m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * w
+        w = w - lr * r
+
+    With `rowwise_bias_correction`, t is the number of updates that the row itself has had.
+    State: "m" and "v", per element; that number is "count", per row.
+    """
+
+    _: KW_ONLY
+    rowwise_bias_correction: bool = False
+
+    @property
+    def state(self) -> dict[str, StateKind]:
+        count = {"count": PER_ROW} if self.rowwise_bias_correction else {}
+        return {"m": PER_ELEMENT, "v": PER_ELEMENT, **count}
+
+    def check(self) -> None:
+        super().check()
+        if self.rowwise_bias_correction not in (False, True):
+            raise TypeError(f"rowwise_bias_correction must be a bool, got {self.rowwise_bias_correction!r}")
+
+    def rule(self, t: int, w: Row, g: Row, m: Row, v: Row, count: Row = None) -> Row:
+        if count is None:
+            r, m, v = self._direction(t, w, g, g * g, m, v)
+            return w - self.lr * r, m, v
+        r, m, v = self._direction(count + 1, w, g, g * g, m, v)
+        return w - self.lr * r, m, v, count + 1
+
+
+@dataclass
+class PartialRowwiseAdam(Moments):
+    """`Adam` with mean(g**2) in place of g**2. State: "m", per element, and "v", per row."""
+
+    state = {"m": PER_ELEMENT, "v": PER_ROW}
+
+    def rule(self, t: int, w: Row, g: Row, m: Row, v: Row) -> Row:
+        r, m, v = self._direction(t, w, g, mean(g * g), m, v)
+        return w - self.lr * r, m, v

@@ -1,0 +1,38 @@
+"""LARS (You, Gitman and Ginsburg 2017), with each row as a layer."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from optim._compiler.state import PER_ELEMENT
+from optim._optimizer import Optimizer
+from optim._rules import checks
+from optim._rules.decay import with_decay
+from optim.rowmath import Row, norm, where
+
+
+@dataclass
+class LARS(Optimizer):
+    """SGD with momentum, at a rate that follows the length of the row.
+
+        trust = eta * norm(w) / (norm(g) + weight_decay * norm(w))
+        m = momentum * m + lr * trust * (g + weight_decay * w)
+        w = w - m
+
+    `trust` is 1 when either norm is 0. State: "momentum", per element.
+    """
+
+    lr: float = 0.01
+    _: KW_ONLY
+    momentum: float = 0.9
+    eta: float = 0.001
+    weight_decay: float = 0
+    state = {"momentum": PER_ELEMENT}
+
+    def check(self) -> None:
+        checks.non_negative(self, "lr", "momentum", "eta", "weight_decay")
+
+    def rule(self, t: int, w: Row, g: Row, m: Row) -> Row:
+        size, step = norm(w), norm(g)
+        undefined = (size == 0) | (step == 0)
+        trust = where(undefined, 1, self.eta * size / where(undefined, 1, step + self.weight_decay * size))
+        m = self.momentum * m + self.lr * trust * with_decay(g, self.weight_decay, w)
+        return w - m, m

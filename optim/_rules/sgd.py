@@ -1,0 +1,40 @@
+"""Stochastic gradient descent."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from optim._compiler.state import PER_ELEMENT, StateKind
+from optim._optimizer import Optimizer
+from optim._rules import checks
+from optim._rules.decay import with_decay
+from optim.rowmath import Row
+
+
+@dataclass
+class SGD(Optimizer):
+    """Gradient descent, with PyTorch's momentum (Polyak 1964).
+
+        g = g + weight_decay * w
+        m = momentum * m + g
+        w = w - lr * m
+
+    State: "momentum", per element; none when `momentum` is 0.
+    """
+
+    lr: float = 0.01
+    _: KW_ONLY
+    momentum: float = 0
+    weight_decay: float = 0
+
+    @property
+    def state(self) -> dict[str, StateKind]:
+        return {"momentum": PER_ELEMENT} if self.momentum else {}
+
+    def check(self) -> None:
+        checks.non_negative(self, "lr", "momentum", "weight_decay")
+
+    def rule(self, t: int, w: Row, g: Row, m: Row = None) -> Row:
+        g = with_decay(g, self.weight_decay, w)
+        if m is None:
+            return w - self.lr * g
+        m = self.momentum * m + g
+        return w - self.lr * m, m

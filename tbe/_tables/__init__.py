@@ -1,0 +1,1 @@
+"""What a table is, where its rows lie, and how kernels are told."""
