@@ -1,16 +1,27 @@
 """Turning what callers pass into arrays, sizes and keys, with errors that name the argument."""
 
 import operator
+import reprlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from jagged.backend.devices import CPU, Device, common_device, device_of
 from jagged.backend.dtypes import INDEX_DTYPES, INT32, INT64, Array, is_bfloat16
 
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
+
+
+class SupportsDLPack(Protocol):
+    """An array of CuPy, PyTorch or JAX."""
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+ArrayLike: TypeAlias = npt.ArrayLike | SupportsDLPack
 
 
 def _from_sequence(items: Any, name: str) -> np.ndarray:
@@ -90,15 +101,25 @@ def as_integers(data: Any, name: str, ndim: int = 1, *, copy: bool = False) -> A
     return array.copy() if copy else array
 
 
-def as_size(value: Any, name: str, least: int = 0) -> int:
-    """A count given by the caller."""
+def checked_integer(
+    value: SupportsIndex, name: str, low: int = 0, high: int = INT64_MAX, *, allow_bool: bool = True
+) -> int:
+    """The caller's `value` as a Python integer from `low` to `high`, both included."""
     try:
-        size = operator.index(value)
+        number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name} must be an integer on the host, got {type(value).__name__}") from None
-    if not least <= size <= INT64_MAX:
-        raise ValueError(f"{name} must be at least {least} and fit in 64 bits, got {size}")
-    return size
+        number = None
+    if number is None or (isinstance(value, bool) and not allow_bool):
+        if device_of(value) is not CPU:
+            raise TypeError(f"{name} must be an integer on the host, got {type(value).__name__}")
+        raise TypeError(f"{name} must be an integer, got {reprlib.repr(value)}")
+    if not low <= number <= high:
+        span = f"at least {low} and fit in 64 bits" if high == INT64_MAX else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {span}, got {number}")
+    return number
+
+
+as_size = checked_integer
 
 
 def as_size_or_none(value: Any, name: str) -> int | None:

@@ -6,6 +6,13 @@ from jagged.backend.devices import to_host
 from jagged.backend.dtypes import Array
 
 _EDGE = 3  # items shown at each end of a long list
+_LONGEST = 60  # characters of a user's string
+
+
+def printable(text: str, most: int = _LONGEST) -> str:
+    """A user's string, cut to `most` characters, with control characters spelt out as in a literal."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: most + 1])
+    return shown if len(shown) <= most else f"{shown[:most]}..."
 
 
 def abridged(count: int, show: Callable[[int], str], edge: int = _EDGE) -> list[str]:

@@ -1,39 +1,41 @@
 """TorchRec's KeyedJaggedTensor, which has the same layout."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jagged._columns.column import is_a
-from jagged._containers.convert.batch import Arguments
-from jagged.backend.dtypes import dtype_named, is_bfloat16
+from jagged.backend.dtypes import Array, dtype_named, is_bfloat16
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torchrec import KeyedJaggedTensor
 
 
-def from_torchrec(kjt: Any) -> Arguments:
+def _on_host(tensor: "Tensor") -> Array:
+    torch, tensor = sys.modules["torch"], tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
+    return tensor.numpy()
+
+
+def from_torchrec(
+    kjt: "KeyedJaggedTensor", to_array: Callable[["Tensor"], Array] = _on_host
+) -> dict[str, Any]:
+    """The arguments of our constructor."""
     if not is_a(kjt, "torchrec.sparse.jagged_tensor", "KeyedJaggedTensor"):
         kind = type(kjt)
         raise TypeError(f"expected TorchRec's KeyedJaggedTensor, got {kind.__module__}.{kind.__name__}")
-    torch = sys.modules["torch"]
-
-    def array(tensor: Any) -> Any:
-        if tensor is None:
-            return None
-        tensor = tensor.detach().cpu()
-        return (
-            tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
-            if tensor.dtype == torch.bfloat16
-            else tensor.numpy()
-        )
-
-    inverse = kjt.inverse_indices_or_none()
+    weights, inverse = kjt.weights_or_none(), kjt.inverse_indices_or_none()
     return {
         "keys": kjt.keys(),
-        "values": array(kjt.values()),
-        "weights": array(kjt.weights_or_none()),
-        "lengths": array(kjt.lengths()).reshape(-1),
+        "values": to_array(kjt.values()),
+        "weights": None if weights is None else to_array(weights),
+        "lengths": to_array(kjt.lengths()).reshape(-1),
         "stride_per_key": kjt.stride_per_key() if kjt.variable_stride_per_key() else None,
-        "inverse_indices": None if inverse is None else (inverse[0], array(inverse[1])),
+        "inverse_indices": None if inverse is None else (inverse[0], to_array(inverse[1])),
     }
 
 

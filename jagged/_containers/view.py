@@ -1,0 +1,117 @@
+"""Containers as `tbe` sees them: a typed view to read, and constructors that check nothing."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jagged._arguments import ArrayLike, as_array, as_integers, as_keys, place, shared_device
+from jagged._containers import by_sample
+from jagged._containers.convert import torchrec
+from jagged._containers.jagged_tensor import JaggedTensor
+from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor
+from jagged._containers.keyed_tensor import KeyedTensor
+from jagged._ops import rearrange
+from jagged._ops.layout import Bags
+from jagged.backend.devices import Device, follows_data
+from jagged.backend.dtypes import FLOAT32, INT64, Array
+
+BatchLike: TypeAlias = KeyedJaggedTensor | Mapping[str, JaggedTensor | ArrayLike]
+
+
+class BatchView(NamedTuple):
+    """What a KeyedJaggedTensor stores."""
+
+    device: Device
+    keys: tuple[str, ...]
+    strides: tuple[int, ...]  # stored bags per key
+    samples: int
+    values: Array
+    weights: Array | None
+    offsets: Array
+    inverse: Array | None  # (keys, samples): the bag, within its key, that a sample uses
+    fault: Array | None  # the flag of a batch that was checked on a device; see raise_fault
+
+
+def view_of(batch: KeyedJaggedTensor) -> BatchView:
+    arrays = batch._values, batch._weights, batch.offsets(), batch._inverse_indices, batch._fault
+    return BatchView(batch._device, batch._keys, batch._strides, batch.stride(), *arrays)
+
+
+def key_offsets(batch: KeyedJaggedTensor) -> list[int]:
+    """Where each key's stored values start, and the total. A device is read at most once per batch."""
+    return batch._key_offsets()
+
+
+def expanded_size(batch: KeyedJaggedTensor) -> int:
+    """The number of values once inverse indices are applied."""
+    return len(batch._values) if batch._inverse_indices is None else sum(by_sample.expanded_per_key(batch))
+
+
+def trusted_batch(
+    keys: Iterable[str],
+    strides: Iterable[int],
+    values: Array,
+    weights: Array | None,
+    offsets: Array,
+    device: Device,
+) -> KeyedJaggedTensor:
+    """No checks and no copies. `offsets` is contiguous, native int32 or int64."""
+    return KeyedJaggedTensor._trusted(keys, values, weights, offsets, strides, device)
+
+
+def trusted_keyed_tensor(keys: tuple[str, ...], dims: tuple[int, ...], values: Array) -> KeyedTensor:
+    return KeyedTensor._trusted(keys, dims, values)
+
+
+def trusted_jagged_tensor(
+    device: Device, values: Array, lengths: Array, fault: Array | None = None
+) -> JaggedTensor:
+    return JaggedTensor._from_bags(Bags(device, values, None, lengths.view(), None, fault))
+
+
+def from_torchrec(kjt: object, to_array: Callable[[Any], Array]) -> KeyedJaggedTensor:
+    """TorchRec's batch, with each tensor converted by `to_array`."""
+    return KeyedJaggedTensor(**torchrec.from_torchrec(kjt, to_array))
+
+
+def as_batch(data: BatchLike, needed: Collection[str] | None = None) -> KeyedJaggedTensor:
+    """A batch as it is, or one made of the `needed` keys of a dict of ids. Reads no device."""
+    if isinstance(data, KeyedJaggedTensor):
+        return data
+    if not isinstance(data, Mapping):
+        raise TypeError(
+            "the batch must be a jagged.KeyedJaggedTensor, or a dict of ids by feature, "
+            f"got {type(data).__module__}.{type(data).__name__}"
+        )
+    return _from_dict({key: data[key] for key in as_keys(data) if needed is None or key in needed})
+
+
+@follows_data
+def _from_dict(data: dict[str, JaggedTensor | ArrayLike]) -> KeyedJaggedTensor:
+    if not data:
+        return KeyedJaggedTensor([], [])
+    arrays = {f"key {key!r}": x.values() if isinstance(x, JaggedTensor) else x for key, x in data.items()}
+    device = shared_device(**arrays)
+    parts = [_bags_of(key, ids, device) for key, ids in data.items()]
+    if any(part.weights is not None for part in parts):
+        parts = [
+            part._replace(weights=device.xp.ones(len(part.values), FLOAT32)) if part.weights is None else part
+            for part in parts
+        ]
+    strides = tuple(len(part.lengths) for part in parts)
+    batch = KeyedJaggedTensor._from_bags(tuple(data), strides, rearrange.join(parts))
+    batch._offset_per_key = [0, *np.cumsum([len(part.values) for part in parts]).tolist()]
+    return batch
+
+
+def _bags_of(key: str, ids: JaggedTensor | ArrayLike, device: Device) -> Bags:
+    name = f"the ids of key {key!r}"
+    if isinstance(ids, JaggedTensor):
+        return ids._bags_with_lengths(offsets=False)._replace(values=as_integers(ids.values(), name))
+    array = as_array(ids, name)
+    if array.ndim not in (1, 2):
+        raise ValueError(f"{name} must be 1-D, 2-D or a JaggedTensor, got shape {array.shape}")
+    values = place(as_integers(array.reshape(-1), name), device, name)
+    lengths = device.xp.full(len(array), array.shape[1] if array.ndim == 2 else 1, INT64)
+    return Bags(device, values, None, lengths, None)
