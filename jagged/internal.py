@@ -1,6 +1,7 @@
 """What `jagged` offers `optim` and `tbe`, beside `jagged.backend`. Not public."""
 
 from jagged._arguments import ArrayLike, as_array, as_size, checked_integer
+from jagged._columns.sources import frame_columns
 from jagged._containers import html
 from jagged._containers.printing import abridged, printable
 from jagged._containers.view import (
@@ -27,6 +28,7 @@ __all__ = [
     "as_size",
     "checked_integer",
     "expanded_size",
+    "frame_columns",
     "from_torchrec",
     "html",
     "key_offsets",

@@ -8,11 +8,9 @@ import numpy as np
 
 from jagged._columns.column import Column, not_ids, numbers, too_deep
 from jagged._columns.strings import Strings
-from jagged.backend.devices import CPU
-from jagged.backend.dtypes import is_bfloat16
 
 
-def _pyarrow() -> tuple[Any, Any]:
+def import_pyarrow() -> tuple[Any, Any]:
     try:
         import pyarrow
         import pyarrow.compute
@@ -23,7 +21,7 @@ def _pyarrow() -> tuple[Any, Any]:
 
 def arrow_columns(table: Any) -> list[tuple[str, Any]]:
     """The named columns of a table, a record batch or a stream of them."""
-    pa, _ = _pyarrow()
+    pa, _ = import_pyarrow()
     if isinstance(table, pa.Array | pa.ChunkedArray) or not hasattr(table, "__arrow_c_stream__"):
         raise TypeError(
             f"expected an Arrow Table or RecordBatch, got {type(table).__name__}; "
@@ -38,7 +36,7 @@ def arrow_columns(table: Any) -> list[tuple[str, Any]]:
 
 def read_arrow(label: str, array: Any) -> Column:
     """A column from an Array or a ChunkedArray."""
-    pa, pc = _pyarrow()
+    pa, pc = import_pyarrow()
     array = _plain(pa.chunked_array([array]) if isinstance(array, pa.Array) else array)
     if not _is_list(array.type):
         return _scalars(label, array)
@@ -56,7 +54,7 @@ def _is_list(kind: Any) -> bool:
 
 def _plain(array: Any) -> Any:
     """The values that a dictionary, run-end or extension array stands for."""
-    pa, pc = _pyarrow()
+    pa, pc = import_pyarrow()
     kind = array.type
     if isinstance(kind, pa.BaseExtensionType):
         return _plain(pa.chunked_array([chunk.storage for chunk in array.chunks], kind.storage_type))
@@ -71,7 +69,7 @@ def _plain(array: Any) -> Any:
 
 def _wide_strings(kind: Any) -> Any:
     """The type with 64-bit offsets for a string or binary type; None for any other."""
-    pa, _ = _pyarrow()
+    pa, _ = import_pyarrow()
     if str(kind) in ("string", "large_string", "string_view"):
         return pa.large_string()
     if str(kind) in ("binary", "large_binary", "binary_view") or pa.types.is_fixed_size_binary(kind):
@@ -80,7 +78,7 @@ def _wide_strings(kind: Any) -> Any:
 
 
 def _scalars(label: str, array: Any) -> Column:
-    pa, _ = _pyarrow()
+    pa, _ = import_pyarrow()
     kind, wide = array.type, _wide_strings(array.type)
     if wide is not None:
         array = array.cast(wide)
@@ -100,26 +98,3 @@ def _scalars(label: str, array: Any) -> Column:
     if len(array):
         bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
     return Column(label, Strings.from_offsets(data or b"", bounds, wide == pa.large_string()), present)
-
-
-def to_arrow(batch: Any) -> Any:
-    """`batch` is on the host, and has no inverse indices. The table shares its values and weights."""
-    pa, _ = _pyarrow()
-    if len(set(batch.stride_per_key())) > 1:
-        raise ValueError(
-            f"a table's columns need one length, but the keys have {batch.stride_per_key()} bags "
-            "and no inverse_indices"
-        )
-    keys, samples, offsets = batch.keys(), batch.stride(), batch.offsets().astype(np.int64)
-    parts = [(keys, batch.values())]
-    if batch.weights_or_none() is not None:
-        parts.append(([f"{key}_weights" for key in keys], batch.weights()))
-        if clashes := set(keys) & set(parts[1][0]):
-            raise ValueError(f"the key {min(clashes)!r} has the name of a column of weights; rename it")
-    names, columns = [], []
-    for part_names, flat in parts:
-        flat = CPU.contiguous(flat, np.float32 if is_bfloat16(flat.dtype) else None)
-        lists = pa.LargeListArray.from_arrays(offsets, pa.array(flat))
-        names += part_names
-        columns += [lists.slice(k * samples, samples) for k in range(len(keys))]
-    return pa.Table.from_arrays(columns, names)

@@ -2,19 +2,32 @@
 
 import sys
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
 from jagged._columns.strings import Strings, offsets_of
 from jagged.backend.devices import CPU
-from jagged.backend.dtypes import is_bfloat16, is_real
+from jagged.backend.dtypes import Array, is_bfloat16, is_real
 
 
 def is_a(value: Any, module: str, *classes: str) -> bool:
     """`isinstance`, for the classes of a library that need not be imported."""
     library = sys.modules.get(module)
     return library is not None and isinstance(value, tuple(getattr(library, name, ()) for name in classes))
+
+
+class Bagged(Protocol):
+    """What a column needs of a JaggedTensor."""
+
+    def values(self) -> Array: ...
+    def lengths(self) -> Array: ...
+    def weights_or_none(self) -> Array | None: ...
+
+
+def is_bagged(value: object) -> TypeGuard[Bagged]:
+    """A KeyedJaggedTensor has the same methods, but is no single column."""
+    return hasattr(type(value), "weights_or_none") and not hasattr(type(value), "keys")
 
 
 def too_deep(label: str) -> TypeError:

@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from jagged._columns.arrow import arrow_columns, read_arrow
-from jagged._columns.column import Column, is_a, mask_or_none, not_ids, numbers, too_deep
+from jagged._columns.column import Column, is_a, is_bagged, mask_or_none, not_ids, numbers, too_deep
 from jagged._columns.objects import read_objects
 from jagged._columns.strings import Strings, offsets_of
-from jagged._containers.jagged_tensor import JaggedTensor
 from jagged.backend.devices import CPU, device_of
 
 
-def frame_columns(frame: Any) -> list[tuple[Any, Any]]:
-    """The (name, column) pairs of a frame."""
+def frame_columns(frame: object, names: Iterable[str] | None = None) -> list[tuple[Any, Any]]:
+    """The (name, column) pairs of a frame, unread; or those of `names` alone, which `dict` can hold."""
+    if names is not None:
+        found = dict(frame_columns(frame))
+        return [(name, found[name]) for name in names]
     if isinstance(frame, Mapping) or is_a(frame, "pandas", "DataFrame"):
         return list(frame.items())
     if is_a(frame, "polars", "DataFrame"):
@@ -38,7 +40,7 @@ def read_column(label: str, data: Any) -> Column:
     """`data`, which has a scalar or a list for each sample, as a Column."""
     if isinstance(data, Strings):
         return Column(label, data)
-    if isinstance(data, JaggedTensor):
+    if is_bagged(data):
         if data.values().ndim > 1:
             raise too_deep(label)
         return replace(read_column(label, data.values()), lengths=data.lengths(), declared=True)

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jagged._columns.column import Column
+from jagged._columns.column import Column, is_bagged
 from jagged._columns.sources import frame_columns, read_column
 from jagged._columns.strings import Strings, offsets_of
-from jagged._containers.jagged_tensor import JaggedTensor
 from jagged.backend.dtypes import MAX_BATCH
 
 Encoders = Mapping[str, Callable[[Any], Any]]
@@ -145,8 +144,8 @@ def _read_weights(
             if source not in by_name:
                 raise KeyError(f"weights names the column {source!r}, which is not among {list(by_name)}")
             return read_column(f"column {source!r}", by_name[source])
-        if source is None and isinstance(ids, JaggedTensor) and ids.weights_or_none() is not None:
-            source = JaggedTensor(ids.weights(), lengths=ids.lengths())
+        if source is None and is_bagged(ids) and ids.weights_or_none() is not None:
+            return replace(read_column(f"weights[{key!r}]", ids.weights_or_none()), lengths=ids.lengths())
         return None if source is None else read_column(f"weights[{key!r}]", source)
 
     return [read(key) for key in keys]
