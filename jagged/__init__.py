@@ -20,7 +20,8 @@ from jagged._ops.padding import (
     jagged_to_padded_dense,
     jagged_to_padded_dense_backward,
 )
-from jagged._ops.segments import positions_in_bag, segment_sum, unique_ids
+from jagged._ops.segments import positions_in_bag, segment_dot, segment_repeat, segment_sum, unique_ids
+from jagged._ops.softmax import segment_softmax, segment_softmax_backward
 from jagged.backend.runtime.threads import get_num_threads, set_num_threads
 
 __all__ = [
@@ -41,6 +42,10 @@ __all__ = [
     "keyed_jagged_index_select_backward",
     "offsets_from_lengths",
     "positions_in_bag",
+    "segment_dot",
+    "segment_repeat",
+    "segment_softmax",
+    "segment_softmax_backward",
     "segment_sum",
     "set_num_threads",
     "unique_ids",

@@ -95,13 +95,48 @@ def dense_to_jagged(dense: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
     return values
 
 
-def segment_sum(values: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
-    """The sum of each bag, in float64 or int64."""
-    dtype = np.int64 if values.dtype.kind in "biu" else np.float64
-    sums = np.zeros((len(lengths), *values.shape[1:]), dtype)
-    for b, bag in enumerate(to_bags(values, lengths)):
-        sums[b] = bag.astype(dtype).sum(axis=0)
+def _weighted(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """In float64 or int64. A weight covers the last axis, unless that is the only one."""
+    values = values.astype(np.int64 if values.dtype.kind in "biu" else np.float64)
+    if weights is None:
+        return values
+    return values * (weights if values.ndim == 1 else weights[..., None])
+
+
+def segment_sum(values: np.ndarray, lengths: Sequence[int], weights: np.ndarray | None = None) -> np.ndarray:
+    """The sum of each bag."""
+    terms = _weighted(values, weights)
+    sums = np.zeros((len(lengths), *values.shape[1:]), terms.dtype)
+    for b, bag in enumerate(to_bags(terms, lengths)):
+        sums[b] = bag.sum(axis=0)
     return sums
+
+
+def segment_repeat(
+    dense: np.ndarray, lengths: Sequence[int], weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Each bag's row, once for each of its values."""
+    return _weighted(np.repeat(dense, np.array(lengths, np.int64), axis=0), weights)
+
+
+def segment_dot(values: np.ndarray, lengths: Sequence[int], dense: np.ndarray) -> np.ndarray:
+    """Each value, dotted with its bag's row."""
+    return (values * segment_repeat(dense, lengths)).sum(axis=-1)
+
+
+def segment_softmax(values: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
+    """Softmax down each column of each bag, in float64."""
+    out = values.astype(np.float64)
+    for bag in to_bags(out, lengths):
+        bag[:] = np.exp(bag - bag.max(axis=0, initial=-np.inf))
+        bag /= bag.sum(axis=0)
+    return out
+
+
+def segment_softmax_backward(grad: np.ndarray, output: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
+    """The gradient of the values of `segment_softmax`, which gave `output`."""
+    mean = segment_sum(grad.astype(np.float64) * output, lengths)
+    return output * (grad - segment_repeat(mean, lengths))
 
 
 def positions_in_bag(lengths: Sequence[int]) -> np.ndarray:

@@ -1,14 +1,15 @@
-"""Sums and positions within bags, and unique ids."""
+"""Sums, repeats, dot products and positions within bags, and unique ids."""
 
-import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jagged._arguments import as_array, as_numbers, as_size_or_none, place, shared_device
 from jagged._ops.copying import words
-from jagged._ops.layout import checked_offsets, count_values, running_sum, span
-from jagged.backend.devices import CPU, device_of, to_host
+from jagged._ops.layout import as_offsets, checked_offsets, count_values, running_sum, span
+from jagged._ops.segment_kernels import dot_into_scalars, repeat_into_values, sum_into_dense
+from jagged.backend.devices import CPU, Device, device_of, follows_data, to_host
 from jagged.backend.dtypes import FLOAT32, INT64, Array
 from jagged.backend.kernels import item_kernel, lanes_for
 
@@ -27,39 +28,126 @@ def sum_result(sums: Array, dtype: np.dtype) -> Array:
     return sums.astype(dtype.newbyteorder("=")) if sums.dtype == FLOAT32 and dtype.itemsize == 2 else sums
 
 
-@item_kernel
-def _sum(
-    bag: int, lane: int, lanes: int, values: Array, rows: int, width: int, offsets: Array, out: Array
-) -> None:
-    start, end = span(offsets, bag, rows)
-    if width == 1:
-        total = out[bag]
-        for i in range(start, end):
-            total += values[i]
-        out[bag] = total
-    else:
-        sums = out[bag * width : (bag + 1) * width]
-        for i in range(start, end):
-            row = values[i * width : (i + 1) * width]
-            for column in range(lane, width, lanes):
-                sums[column] += row[column]
+def as_rows(data: ArrayLike, name: str, device: Device) -> Array:
+    """Real numbers with at least one axis, on `device`."""
+    array = as_array(data, name)
+    if not array.ndim:
+        raise ValueError(f"{name} must have at least one axis, got a scalar")
+    array = as_numbers(array, name, (array.ndim,))
+    sum_dtype(array.dtype, name)
+    return place(array, device, name)
 
 
-def segment_sum(values: Any, offsets: Any) -> Array:
-    """The sum of each bag of 1-D or `(N, D)` values. Integers are summed, and returned, in 64 bits.
+def new_values(device: Device, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Room for a result per value. A device's offsets go unchecked, and may leave some unwritten."""
+    return device.rows(shape, dtype, zeroed=device is not CPU)
+
+
+def _product_dtype(first: Array, second: Array | None) -> np.dtype:
+    """That of `first`, unless it holds integers and `second` does not."""
+    if second is None or first.dtype.kind not in "biu":
+        return first.dtype
+    return INT64 if second.dtype.kind in "biu" and first.dtype != second.dtype else second.dtype
+
+
+def _check_weights(weights: Array, shape: tuple[int, ...]) -> None:
+    expected = shape[:-1] or shape
+    if weights.shape != expected:
+        raise ValueError(f"weights must have shape {expected} for values of {shape}, got {weights.shape}")
+
+
+def _check_bags(dense: Array, offsets: Array) -> None:
+    if len(dense) != len(offsets) - 1:
+        raise ValueError(f"dense has {len(dense)} rows, but offsets describe {len(offsets) - 1} bags")
+
+
+def _widened(device: Device, dtype: np.dtype, *arrays: Array | None) -> list[Array]:
+    return [None if array is None else device.contiguous(array, dtype) for array in arrays]
+
+
+@follows_data
+def segment_sum(values: ArrayLike, offsets: ArrayLike, weights: ArrayLike | None = None) -> Array:
+    """The sum of each bag: `(N, ...)` to `(B, ...)`. Integers are summed, and returned, in 64 bits.
+
+    `weights` has the shape of `values` less its last axis, or is `(N,)` if that is the only one.
 
     >>> segment_sum([1, 2, 3, 4, 5, 6], [0, 2, 2, 6])
     array([ 3,  0, 18])
+    >>> segment_sum([[1.0, 2.0], [3.0, 4.0]], [0, 2], weights=[1, 10])
+    array([[31., 42.]])
     """
-    device = shared_device(values=values, offsets=offsets)
-    values = place(as_numbers(values, "values", (1, 2)), device, "values")
-    offsets = checked_offsets(offsets, len(values), device)
-    wide = device.contiguous(values, sum_dtype(values.dtype, "values"))
-    out = device.xp.zeros((len(offsets) - 1, *values.shape[1:]), wide.dtype)
-    width = math.prod(values.shape[1:])
-    arguments = (wide.ravel(), len(wide), width, offsets, out.ravel())
-    device.launch(_sum, len(out), *arguments, lanes=lanes_for(width), work=wide.nbytes)
-    return sum_result(out, values.dtype)
+    device = shared_device(values=values, offsets=offsets, weights=weights)
+    rows = as_rows(values, "values", device)
+    cuts = checked_offsets(offsets, len(rows), device)
+    scales = None if weights is None else as_rows(weights, "weights", device)
+    if scales is not None:
+        _check_weights(scales, rows.shape)
+    dtype = _product_dtype(rows, scales)
+    rows, scales = _widened(device, sum_dtype(dtype, "values"), rows, scales)
+    out = device.rows((len(cuts) - 1, *rows.shape[1:]), rows.dtype, zeroed=not rows.size)
+    sum_into_dense(device, cuts, rows, out, scales)
+    return sum_result(out, dtype)
+
+
+@follows_data
+def segment_repeat(
+    dense: ArrayLike, offsets: ArrayLike, weights: ArrayLike | None = None, num_values: int | None = None
+) -> Array:
+    """Each bag's row of `dense` for each of its values, times its weight: `(B, ...)` to `(N, ...)`.
+
+    It is the gradient of `segment_sum`. Reads the device unless `weights` or `num_values` is given.
+
+    >>> segment_repeat([7, 8, 9], [0, 2, 2, 3])
+    array([7, 7, 9])
+    """
+    device = shared_device(dense=dense, offsets=offsets, weights=weights)
+    rows, total = as_rows(dense, "dense", device), as_size_or_none(num_values, "num_values")
+    scales = None if weights is None else as_rows(weights, "weights", device)
+    cuts = as_offsets(offsets)
+    _check_bags(rows, cuts)
+    if device_of(cuts) is CPU:
+        if total not in (None, last := int(cuts[-1])):
+            raise ValueError(f"num_values is {total}, but the last of the offsets is {last}")
+        total = last
+    elif total is None and scales is not None:
+        total = len(scales)
+    cuts = checked_offsets(cuts, total, device)
+    shape = (count_values(cuts, total), *rows.shape[1:])
+    if scales is not None:
+        _check_weights(scales, shape)
+    elif rows.dtype != FLOAT32:  # a plain copy, in any dtype
+        rows = device.contiguous(rows)
+        out = new_values(device, shape, rows.dtype)
+        word = f"i{rows.itemsize}"
+        repeat_into_values(device, cuts, out.view(word), rows.view(word), None)
+        return out
+    dtype = _product_dtype(rows, scales)
+    rows, scales = _widened(device, sum_dtype(dtype, "dense"), rows, scales)
+    out = new_values(device, shape, rows.dtype)
+    repeat_into_values(device, cuts, out, rows, scales)
+    return sum_result(out, dtype)
+
+
+@follows_data
+def segment_dot(values: ArrayLike, offsets: ArrayLike, dense: ArrayLike) -> Array:
+    """Each value, dotted with its bag's row of `dense`: `(N, ..., D)` and `(B, ..., D)` to `(N, ...)`.
+
+    >>> segment_dot([[1, 2], [3, 4], [5, 6]], [0, 2, 3], [[1, 1], [0, 10]])
+    array([ 3,  7, 60])
+    """
+    device = shared_device(values=values, offsets=offsets, dense=dense)
+    rows, queries = as_rows(values, "values", device), as_rows(dense, "dense", device)
+    if rows.ndim < 2:
+        raise ValueError(f"values must have shape (N, ..., D), got {rows.shape}")
+    if queries.shape[1:] != rows.shape[1:]:
+        raise ValueError(f"dense has shape {queries.shape} and values {rows.shape}; only axis 0 may differ")
+    cuts = checked_offsets(offsets, len(rows), device)
+    _check_bags(queries, cuts)
+    dtype = _product_dtype(rows, queries)
+    rows, queries = _widened(device, sum_dtype(dtype, "values"), rows, queries)
+    out = device.xp.zeros(rows.shape[:-1], rows.dtype)
+    dot_into_scalars(device, cuts, rows, queries, out)
+    return sum_result(out, dtype)
 
 
 @item_kernel
@@ -69,6 +157,7 @@ def _positions(bag: int, lane: int, lanes: int, offsets: Array, out: Array) -> N
         out[start + i] = i
 
 
+@follows_data
 def positions_in_bag(offsets: Any, num_values: int | None = None) -> Array:
     """Each value's position within its bag. Reads the device unless `num_values` is given.
 
@@ -92,6 +181,7 @@ def _rank(
         unique[rank] = ascending[i]
 
 
+@follows_data
 def unique_ids(ids: Any, num_unique: int | None = None) -> tuple[Array, Array]:
     """The distinct ids in ascending order, and `inverse` such that `unique[inverse] == ids`.
 

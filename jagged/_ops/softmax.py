@@ -1,0 +1,114 @@
+"""Softmax within each bag, and its gradient. An item is one column of one bag."""
+
+import functools
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jagged._arguments import shared_device
+from jagged._ops.lanes import max_over, sum_over
+from jagged._ops.layout import checked_offsets, span
+from jagged._ops.segments import as_rows, new_values, sum_dtype, sum_result
+from jagged.backend.devices import CPU, Device, follows_data
+from jagged.backend.dtypes import FLOAT32, Array
+from jagged.backend.kernels import ItemKernel, inline, item_kernel
+
+_CUDA_LANES = 8  # fixed, so that a bag's result does not depend on the rest of its batch
+_BYTES_PER_VALUE = 64  # what could be moved in the time of one exponential
+
+
+@inline
+def _share(item: int, lane: int, width: int, offsets: Array, count: int) -> tuple[int, int]:
+    """This lane's first value in the flat array, and where the bag ends."""
+    bag = item // width if width > 1 else item
+    start, end = span(offsets, bag, count)
+    return (start + lane - bag) * width + item, end * width
+
+
+@inline
+def _add(total: float, lost: float, term: float) -> tuple[float, float]:
+    """Kahan's sum, which carries what rounding lost: a bag may hold 100,000 values."""
+    term -= lost
+    rounded = total + term
+    return rounded, (rounded - total) - term
+
+
+@functools.cache
+def _kernels(real: type, lanes: int) -> tuple[ItemKernel, ItemKernel]:
+    sum_lanes, max_lanes = sum_over(lanes), max_over(lanes)
+    zero, lowest = real(0), real(-math.inf)
+
+    @item_kernel
+    def softmax(
+        item: int, lane: int, lanes: int, width: int, offsets: Array, count: int, out: Array, values: Array
+    ) -> None:
+        first, end = _share(item, lane, width, offsets, count)
+        highest, total, lost = lowest, zero, zero
+        for i in range(first, end, lanes * width):
+            highest = max(highest, values[np.uint64(i)])
+        highest = max_lanes(highest)
+        for i in range(first, end, lanes * width):
+            out[np.uint64(i)] = math.exp(values[np.uint64(i)] - highest)
+            total, lost = _add(total, lost, out[np.uint64(i)])
+        total = sum_lanes(total)
+        for i in range(first, end, lanes * width):
+            out[np.uint64(i)] /= total
+
+    @item_kernel
+    def softmax_backward(
+        item: int, lane: int, lanes: int, width: int, offsets: Array, count: int,
+        out: Array, grad: Array, output: Array,
+    ) -> None:  # fmt: skip
+        first, end = _share(item, lane, width, offsets, count)
+        mean, lost = zero, zero
+        for i in range(first, end, lanes * width):
+            mean, lost = _add(mean, lost, grad[np.uint64(i)] * output[np.uint64(i)])
+        mean = sum_lanes(mean)
+        for i in range(first, end, lanes * width):
+            out[np.uint64(i)] = output[np.uint64(i)] * (grad[np.uint64(i)] - mean)
+
+    return softmax, softmax_backward
+
+
+def _run(device: Device, offsets: ArrayLike, like: Array, name: str, *inputs: Array, backward: bool) -> Array:
+    """The result has the shape of `like`, and its dtype if that is a float."""
+    dtype = sum_dtype(like.dtype, name)
+    dtype = dtype if dtype.kind == "f" else FLOAT32
+    cuts = checked_offsets(offsets, len(like), device)
+    out = new_values(device, like.shape, dtype)
+    width, lanes = math.prod(like.shape[1:]), _CUDA_LANES if device is not CPU and dtype == FLOAT32 else 1
+    device.launch(
+        _kernels(dtype.type, lanes)[backward],
+        (len(cuts) - 1) * width,
+        *(width, cuts, len(like), out.ravel(), *(device.contiguous(x, dtype).ravel() for x in inputs)),
+        lanes=lanes,
+        work=_BYTES_PER_VALUE * out.size,
+    )
+    return sum_result(out, like.dtype) if like.dtype.kind not in "biu" else out
+
+
+@follows_data
+def segment_softmax(values: ArrayLike, offsets: ArrayLike) -> Array:
+    """Softmax within each bag, along the first axis. A value of `-inf` gets weight 0.
+
+    >>> segment_softmax([200.0, 200.0, -7.0], [0, 2, 2, 3])
+    array([0.5, 0.5, 1. ])
+    """
+    device = shared_device(values=values, offsets=offsets)
+    scores = as_rows(values, "values", device)
+    return _run(device, offsets, scores, "values", scores, backward=False)
+
+
+@follows_data
+def segment_softmax_backward(grad: ArrayLike, output: ArrayLike, offsets: ArrayLike) -> Array:
+    """The gradient of `segment_softmax`'s values, from its `output` and the gradient of that.
+
+    >>> segment_softmax_backward([1.0, 0.0, 5.0], [0.5, 0.5, 1.0], [0, 2, 2, 3])
+    array([ 0.25, -0.25,  0.  ])
+    """
+    device = shared_device(grad=grad, output=output, offsets=offsets)
+    upstream, weights = as_rows(grad, "grad", device), as_rows(output, "output", device)
+    if upstream.shape != weights.shape:
+        raise ValueError(f"grad has shape {upstream.shape}, but output has {weights.shape}")
+    return _run(device, offsets, weights, "output", upstream, weights, backward=True)
