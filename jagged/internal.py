@@ -17,25 +17,37 @@ from jagged._containers.view import (
     view_of,
 )
 from jagged._ops.faults import raise_fault
+from jagged._storage.blocks import copy_rows, host_blocks
+from jagged._storage.files import FilePath, is_unsupported, replacing
+from jagged._storage.tensor_file import TensorFile, namespaced, open_tensors, write_tensors
 
 __all__ = [
     "ArrayLike",
     "BatchLike",
     "BatchView",
+    "FilePath",
+    "TensorFile",
     "abridged",
     "as_array",
     "as_batch",
     "as_size",
     "checked_integer",
+    "copy_rows",
     "expanded_size",
     "frame_columns",
     "from_torchrec",
+    "host_blocks",
     "html",
+    "is_unsupported",
     "key_offsets",
+    "namespaced",
+    "open_tensors",
     "printable",
     "raise_fault",
+    "replacing",
     "trusted_batch",
     "trusted_jagged_tensor",
     "trusted_keyed_tensor",
     "view_of",
+    "write_tensors",
 ]

@@ -6,138 +6,104 @@ map a file copy-on-write. It opens what this module writes.
 
 import contextlib
 import errno
-import json
-import math
+import functools
+import io
 import mmap
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jagged._storage.blocks import block_height, host_blocks
-from jagged._storage.files import replacing
+from jagged._storage.blocks import BLOCK_BYTES, block_height, bytes_of, copy_rows, host_blocks, occupied_spans
+from jagged._storage.checksums import DIGEST_BYTES, Checksum, parts_of
+from jagged._storage.files import FilePath, is_unsupported, replacing
+from jagged._storage.header import CHECKSUMS, checked_entries, lay_out, read_header
 from jagged.backend.devices import CPU, Device
-from jagged.backend.dtypes import Array, dtype_named
-from jagged.backend.runtime.memory import _NO_RESERVE, CACHE_LINE
-
-FilePath = str | os.PathLike[str]
-
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
-_DTYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
-_LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_PADDING = ".padding"
-_PAGE = 4096
+from jagged.backend.dtypes import Array
+from jagged.backend.runtime.memory import _NO_RESERVE
 
 
-def _bytes_of(block: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(block).reshape(-1).view(np.uint8)
+def namespaced(namespace: str, tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """Each tensor as "<name>.<namespace>". Names in two namespaces, which have no dot, never collide."""
+    return {f"{name}.{namespace}": array for name, array in tensors.items()}
 
 
-def _occupied_spans(data: np.ndarray) -> list[tuple[int, int]]:
-    """Spans of `data`, which is bytes, that leave out only pages of zeros."""
-    pages = data[: len(data) - len(data) % _PAGE].view(np.uint64).reshape(-1, _PAGE // 8)
-    occupied = pages[:, 0] if pages[:, 0].all() else pages.max(axis=1)
-    flags = np.r_[False, occupied != 0, data[pages.nbytes :].any(), False]
-    edges = np.minimum(np.flatnonzero(flags[1:] != flags[:-1]) * _PAGE, len(data)).tolist()
-    return list(zip(edges[::2], edges[1::2]))
+class _NoHoles(Exception):
+    """The file system takes only one write after another."""
+
+
+def _write_spans(file: BinaryIO, spans: Iterator[tuple[int, np.ndarray]], holes: bool) -> None:
+    end, skipped = 0, False
+    try:
+        for position, data in spans:
+            if holes and position - end >= mmap.PAGESIZE:
+                skipped = True
+                file.seek(position)
+            else:
+                for start in range(end, position, BLOCK_BYTES):
+                    file.write(bytes(min(BLOCK_BYTES, position - start)))
+            file.write(data.data)
+            end = position + len(data)
+        file.flush()
+    except OSError as error:
+        if not (skipped and is_unsupported(error)):
+            raise
+        with contextlib.suppress(OSError):  # it would try the refused write again
+            file.close()
+        raise _NoHoles from error
+
+
+def _spans(
+    tensors: Mapping[str, Array], header: bytes, starts: dict[str, int]
+) -> Iterator[tuple[int, np.ndarray]]:
+    """(position, bytes) for all of a file but its pages of zeros, in order."""
+    yield 0, np.frombuffer(header, np.uint8)
+    checksums = {}
+    for name, array in tensors.items():
+        parts, position = parts_of(array.shape, array.itemsize), 0
+        checksums[name] = [Checksum() for _ in parts]
+        for first, block in host_blocks(array if array.ndim else array.reshape(1)) if parts else ():
+            data = bytes_of(block)
+            if occupied_spans(data):
+                data = data.copy()  # the checksum must hold even if another thread is writing
+                checksums[name][first // parts.step].add(position, data)
+                for start, stop in occupied_spans(data):
+                    yield starts[name] + position + start, data[start:stop]
+            position += len(data)
+    digests = b"".join(checksum.digest() for name in sorted(checksums) for checksum in checksums[name])
+    yield starts[CHECKSUMS], np.frombuffer(digests, np.uint8)
 
 
 def write_tensors(path: FilePath, tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
-    """Write arrays of any device, each on a cache line. Pages of zeros take no room on the disk."""
-    header: dict[str, Any] = {"__metadata__": dict(metadata)}
-    end = 0
-    for index, (name, array) in enumerate(tensors.items()):
-        if gap := -end % CACHE_LINE:  # the format allows no bytes that belong to no tensor
-            header[f"{index}{_PADDING}"] = {"dtype": "U8", "shape": [gap], "data_offsets": [end, end + gap]}
-        start, end = end + gap, end + gap + array.nbytes
-        header[name] = {
-            "dtype": _DTYPE_CODES[array.dtype.name],
-            "shape": array.shape,
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(_LENGTH_BYTES + len(text)) % CACHE_LINE)
-    if len(text) > _MAX_HEADER_BYTES:
-        raise ValueError(f"cannot save to {path}: the header would exceed {_MAX_HEADER_BYTES} bytes")
-
-    with replacing(path) as file:
-        first = file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-        for name, array in tensors.items():
-            position = first + header[name]["data_offsets"][0]
-            for _, block in host_blocks(array):
-                data = _bytes_of(block)
-                for start, stop in _occupied_spans(data):
-                    file.seek(position + start)
-                    file.write(data[start:stop].data)
-                position += len(data)
-        file.truncate(first + end)
-
-
-class Entry(NamedTuple):
-    """A tensor in a file."""
-
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    start: int  # in bytes from the beginning of the file
-    stop: int
-
-
-def _entry(name: str, record: Any, first: int) -> Entry:
-    shape, offsets = record["shape"], record["data_offsets"]
-    if record["dtype"] not in _DTYPES:
-        raise ValueError(f"tensor {name!r} has the unexpected dtype {record['dtype']!r}")
-    if len(offsets) != 2 or not all(type(n) is int and n >= 0 for n in (*shape, *offsets)):
-        raise ValueError(f"tensor {name!r} has the malformed shape {shape!r} or offsets {offsets!r}")
-    entry = Entry(dtype_named(_DTYPES[record["dtype"]]), tuple(shape), first + offsets[0], first + offsets[1])
-    if entry.stop - entry.start != math.prod(shape) * entry.dtype.itemsize:
-        raise ValueError(f"tensor {name!r} of shape {entry.shape} does not fit its offsets {offsets}")
-    return entry
+    """Write arrays of any device, dtype and shape, with their checksums. Pages of zeros become holes."""
+    header, starts = lay_out(tensors, metadata)
+    for holes in (True, False):
+        with contextlib.suppress(_NoHoles):
+            with replacing(path) as file:
+                _write_spans(file, _spans(tensors, header, starts), holes)
+            return
 
 
 class TensorFile:
     """An open file whose header has been checked against its size. See `open_tensors`."""
 
-    def __init__(self, file: BinaryIO, format_name: str, version: int) -> None:
+    def __init__(self, file: io.BufferedReader, format_name: str, version: int) -> None:
         self._file, self._status = file, os.fstat(file.fileno())
         self._mapped: dict[str, np.ndarray] = {}
-        header = self._read_header()
-        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        records, first = read_header(file, self._status.st_size)
+        self.metadata: dict[str, str] = records.pop("__metadata__", None) or {}
         if not isinstance(self.metadata, dict) or self.metadata.get("format") != format_name:
-            raise ValueError(f"it is a safetensors file, but its metadata does not name {format_name!r}")
+            raise ValueError(f"it holds something else: its metadata does not name {format_name!r}")
         if self.metadata.get("version") not in [str(known) for known in range(1, version + 1)]:
             raise ValueError(
                 f"it has format version {self.metadata.get('version')}, and this release reads up to "
                 f"version {version}; upgrade jagged-tbe"
             )
-        entries = {name: _entry(name, record, file.tell()) for name, record in header.items()}
-        self._check_coverage(entries, file.tell())
-        self.entries = {name: entry for name, entry in entries.items() if not name.endswith(_PADDING)}
-
-    def _read_header(self) -> dict[str, Any]:
-        size, lead = self._status.st_size, self._file.read(_LENGTH_BYTES + 1)
-        length = int.from_bytes(lead[:_LENGTH_BYTES], "little")
-        if len(lead) <= _LENGTH_BYTES:
-            raise ValueError(f"it is truncated or not a safetensors file: it has only {size} bytes")
-        if not lead.endswith(b"{") or not 2 <= length <= _MAX_HEADER_BYTES:
-            raise ValueError("it is not a safetensors file")
-        if _LENGTH_BYTES + length > size:
-            raise ValueError(f"it is truncated: it has {size} bytes, and its header alone needs {length}")
-        try:
-            return json.loads("{" + self._file.read(length - 1).decode())
-        except ValueError as error:
-            raise ValueError(f"its header is not valid JSON ({error})") from None
-
-    def _check_coverage(self, entries: dict[str, Entry], end: int) -> None:
-        for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].stop)):
-            if entry.start != end:
-                raise ValueError(f"tensor {name!r} starts at byte {entry.start}, but should at {end}")
-            end = entry.stop
-        size = self._status.st_size
-        if size != end:
-            fault = "truncated" if size < end else "too long"
-            raise ValueError(f"it is {fault}: it has {size} bytes, and its header describes {end}")
+        self.version = int(self.metadata["version"])
+        self.entries = checked_entries(records, self.metadata, first, self._status.st_size)
+        self._checksums_entry = self.entries.pop(CHECKSUMS, None)
 
     @property
     def occupied_bytes(self) -> int:
@@ -145,82 +111,122 @@ class TensorFile:
         size = self._status.st_size
         return min(size, 512 * getattr(self._status, "st_blocks", size))
 
-    def require(self, name: str, dtype: Any, shape: tuple[int, ...]) -> None:
+    def namespace(self, namespace: str) -> dict[str, str]:
+        """The full name of each tensor that was `namespaced` so, by its own name, in the order saved."""
+        suffix = f".{namespace}"
+        return {name.removesuffix(suffix): name for name in self.entries if name.endswith(suffix)}
+
+    def require(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
         """Refuse a file that lacks this tensor."""
         entry = self.entries.get(name)
         if entry is None or (entry.dtype, entry.shape) != (dtype, shape):
             found = "missing" if entry is None else f"{entry.dtype} of shape {entry.shape}"
             raise ValueError(f"tensor {name!r} should be {np.dtype(dtype)} of shape {shape}, but is {found}")
 
-    def _is_hole(self, start: int, size: int) -> bool:
-        if not hasattr(os, "SEEK_DATA"):
-            return False
-        try:
-            return self._file.seek(start, os.SEEK_DATA) >= start + size
-        except OSError as error:  # ENXIO: no data from here on
-            return error.errno == errno.ENXIO and start + size <= os.fstat(self._file.fileno()).st_size
+    def _fill(self, data: np.ndarray, position: int) -> np.ndarray:
+        self._file.seek(position)
+        if self._file.readinto(data.data) != len(data):
+            raise ValueError("it was truncated while it was being read")
+        return data
 
-    def read(self, name: str, device: Device) -> Array:
-        """A tensor in new memory. On the host, pages of zeros stay untouched."""
-        dtype, shape, start, stop = self.entries[name]
-        out = device.rows(shape, dtype, zeroed=True)
-        height = block_height(shape, dtype.itemsize)
-        scratch, flat = np.empty((min(height, shape[0]), *shape[1:]), dtype), out.reshape(-1)
-        for position in range(start, stop, max(scratch.nbytes, 1)):
-            data = _bytes_of(scratch)[: stop - position]
-            if self._is_hole(position, len(data)):
-                continue
-            self._file.seek(position)
-            if self._file.readinto(data.data) != len(data):  # type: ignore[attr-defined]
-                raise ValueError("it was truncated while it was being read")
-            for low, high in _occupied_spans(data) if device is CPU else [(0, len(data))]:
-                values, first = data[low:high].view(dtype), (position - start + low) // dtype.itemsize
-                # A transfer may still be reading its source when the scratch is filled again.
-                flat[first : first + len(values)] = device.put(values if device is CPU else values.copy())
-        return out
+    @functools.cached_property
+    def _checksums(self) -> dict[str, np.ndarray]:
+        counts = {name: len(parts_of(e.shape, e.dtype.itemsize)) for name, e in sorted(self.entries.items())}
+        entry, size = self._checksums_entry, DIGEST_BYTES * sum(counts.values())
+        if entry is None or entry.stop - entry.start != size:
+            raise ValueError("its checksums are missing, or are those of other tensors")
+        digests = self._fill(np.empty(size, np.uint8), entry.start).reshape(-1, DIGEST_BYTES)
+        return dict(zip(counts, np.split(digests, np.cumsum(list(counts.values())))))
+
+    def _next_data(self, position: int) -> int:
+        """The first byte from `position` on that is not known to lie in a hole."""
+        try:
+            return self._file.seek(position, os.SEEK_DATA) if hasattr(os, "SEEK_DATA") else position
+        except OSError as error:  # ENXIO: no data from here on
+            return os.fstat(self._file.fileno()).st_size if error.errno == errno.ENXIO else position
 
     def blocks(self, name: str, rows: range) -> Iterator[tuple[int, np.ndarray]]:
-        """(first row, rows) for each block of those rows of a tensor, but for holes in the file."""
-        dtype, shape, start, _ = self.entries[name]
-        height = block_height(shape, dtype.itemsize)
-        for first in rows[::height]:
-            block = np.empty((min(height, rows.stop - first), *shape[1:]), dtype)
-            position = start + first * block[:1].nbytes
-            if not self._is_hole(position, block.nbytes):
-                self._file.seek(position)
-                if self._file.readinto(_bytes_of(block).data) != block.nbytes:  # type: ignore[attr-defined]
-                    raise ValueError("it was truncated while it was being read")
-                yield first, block
+        """(first row, rows) for each block of those rows of a tensor, but for holes in the file.
+
+        Damage is found at the end of each part that the rows touch, so take all the blocks.
+        """
+        dtype, shape, start, stop = self.entries[name]
+        parts, height = parts_of(shape, dtype.itemsize), block_height(shape, dtype.itemsize)
+        if not parts or not rows:
+            return
+        row_bytes = (stop - start) // parts.stop
+        for part in range(rows.start // parts.step, -(-rows.stop // parts.step)):
+            checksum, first, end = Checksum(), parts[part], min(parts[part] + parts.step, parts.stop)
+            while first < end:
+                position = start + first * row_bytes
+                if (holes := (self._next_data(position) - position) // (height * row_bytes)) > 0:
+                    first += holes * height
+                    continue
+                block = np.empty((min(height, end - first), *shape[1:]), dtype)
+                data = self._fill(bytes_of(block), position)
+                if self.version > 1:
+                    checksum.add(position - start, data)
+                if len(wanted := block[max(rows.start - first, 0) : max(rows.stop - first, 0)]):
+                    yield max(first, rows.start), wanted
+                first += height
+            if self.version > 1 and checksum.digest() != self._checksums[name][part].tobytes():
+                raise ValueError(f"tensor {name!r} does not match its checksum: the file is damaged")
+
+    def read(self, name: str, device: Device = CPU) -> Array:
+        """A tensor in new memory, verified. On the host, pages of zeros stay untouched."""
+        dtype, shape, _, _ = self.entries[name]
+        out = device.rows(shape or (1,), dtype, zeroed=True)
+        for first, block in self.blocks(name, range(len(out))):
+            copy_rows(block, out[first : first + len(block)])
+        return out.reshape(shape)
+
+    def _map_file(self, mode: str) -> mmap.mmap:
+        try:
+            if mode == "c" and os.name != "nt":
+                return mmap.mmap(self._file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+            return mmap.mmap(
+                self._file.fileno(), 0, access=mmap.ACCESS_COPY if mode == "c" else mmap.ACCESS_READ
+            )
+        except OSError as error:
+            if not is_unsupported(error):
+                raise
+            advice = "this file system cannot map files; load without mmap_mode, or from a local copy"
+            raise OSError(error.errno, f"{error.strerror}: {advice}", self._file.name) from error
 
     def map(self, name: str, mode: str) -> np.ndarray:
         """A tensor that stays in the file: read-only ("r") or copy-on-write ("c"). It outlives `self`."""
-        dtype, shape, start, stop = self.entries[name]
-        if start % dtype.itemsize:
+        dtype, shape, start, _ = self.entries[name]
+        if start % dtype.alignment:
             raise ValueError(f"tensor {name!r} is not aligned in the file, so it cannot be mapped")
         if mode not in self._mapped:
-            if mode == "c" and os.name != "nt":
-                mapping = mmap.mmap(self._file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-            else:
-                access = mmap.ACCESS_COPY if mode == "c" else mmap.ACCESS_READ
-                mapping = mmap.mmap(self._file.fileno(), 0, access=access)
+            mapping = self._map_file(mode)
             # Otherwise each row that is looked up drags its neighbours in from the disk.
             with contextlib.suppress(AttributeError, OSError):
                 mapping.madvise(mmap.MADV_RANDOM)
             self._mapped[mode] = np.frombuffer(mapping, np.uint8)
-        return self._mapped[mode][start:stop].view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, self._mapped[mode], start)
 
 
 @contextlib.contextmanager
-def open_tensors(path: FilePath, format_name: str, version: int) -> Iterator[TensorFile]:
+def open_tensors(path: FilePath, format_name: str, version: int, what: str = "") -> Iterator[TensorFile]:
     """Open a file whose metadata names this format, at `version` or an earlier one.
 
-    Whatever malformed content makes the body of the `with` raise becomes a ValueError that names the file.
+    Whatever malformed content makes the body of the `with` raise becomes a ValueError that names the file,
+    and `what` it was taken for, such as "a vocabulary".
     """
+    failure = f"cannot load {path} as {what}" if what else f"cannot load {path}"
     with open(os.fspath(path), "rb") as file:
         try:
             yield TensorFile(file, format_name, version)
         except ValueError as error:
-            raise ValueError(f"cannot load {path}: {error}") from None
-        except (TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+            raise ValueError(f"{failure}: {error}") from None
+        except (
+            TypeError,
+            LookupError,
+            AttributeError,
+            ArithmeticError,
+            RecursionError,
+            SyntaxError,
+        ) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise ValueError(f"cannot load {path}: its description is malformed ({cause})") from error
+            raise ValueError(f"{failure}: its description is malformed ({cause})") from error

@@ -206,7 +206,7 @@ DAMAGE = {
     "version 2.*upgrade": lambda header, _: header["__metadata__"].update(version="2"),
     "does not name": lambda header, _: header["__metadata__"].pop("format"),
     "does not fit its offsets": lambda header, _: header["mine.weight"].update(shape=[2**40, 8]),
-    "unexpected dtype": lambda header, _: header["mine.weight"].update(dtype="F64"),
+    "unexpected dtype": lambda header, _: header["mine.weight"].update(dtype="F128"),
     "malformed shape": lambda header, _: header["mine.weight"].update(shape=[-5, -8]),
     "starts at byte": lambda header, _: header.pop("mine.weight"),
     "but is missing": lambda header, _: header.update(other=header.pop("mine.sum.state")),

@@ -1,0 +1,102 @@
+"""Mounted buckets and network folders lack some file operations."""
+
+import errno
+import io
+import mmap
+import os
+
+import numpy as np
+import pytest
+
+from jagged.internal import open_tensors, write_tensors
+
+SPARSE = np.zeros((1000, 1000), "f4")
+SPARSE[[3, 700]] = 1
+
+
+def save(path, array=SPARSE):
+    write_tensors(path, {"x": array}, {"format": "test", "version": "2"})
+
+
+def load(path):
+    with open_tensors(path, "test", 2) as file:
+        return file.read("x")
+
+
+def failing(code, **attributes):
+    def fail(*arguments, **options):
+        error = OSError(code, os.strerror(code))
+        for name, value in attributes.items():
+            setattr(error, name, value)
+        raise error
+
+    return fail
+
+
+class Appending(io.FileIO):
+    truncate = failing(errno.EOPNOTSUPP)
+
+    def write(self, data):
+        if self.tell() != os.fstat(self.fileno()).st_size:
+            failing(errno.EOPNOTSUPP)()
+        return super().write(data)
+
+
+class Unseekable(Appending):
+    seek = failing(errno.ESPIPE)
+
+
+class WithoutHoles(io.FileIO):
+    def seek(self, position, whence=0):
+        return super().seek(position, whence) if whence < 3 else failing(errno.EINVAL)()
+
+
+@pytest.mark.parametrize("writer", [Appending, Unseekable])
+@pytest.mark.parametrize("code", [errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL])
+def test_a_file_system_that_only_appends(writer, code, tmp_path, monkeypatch):
+    def mounted(path, mode):
+        return (
+            io.BufferedReader(WithoutHoles(path)) if mode == "rb" else io.BufferedWriter(writer(path, mode))
+        )
+
+    for module in ("files", "tensor_file"):
+        monkeypatch.setattr(f"jagged._storage.{module}.open", mounted, raising=False)
+    for name in ("fsync", "chmod", "replace"):
+        monkeypatch.setattr(os, name, failing(code))
+    save(tmp_path / "m")
+    with pytest.raises(OSError, match="cannot replace a file in one step.*delete it first"):
+        save(tmp_path / "m", np.ones(2))
+    np.testing.assert_array_equal(load(tmp_path / "m"), SPARSE)
+    assert os.listdir(tmp_path) == ["m"]
+
+
+@pytest.mark.parametrize(
+    ("name", "fail", "message"),
+    [
+        ("fsync", failing(errno.EIO), os.strerror(errno.EIO)),
+        ("replace", failing(errno.EIO), os.strerror(errno.EIO)),
+        ("replace", failing(errno.EACCES, winerror=5), "Windows cannot replace a file that is .*mapped"),
+    ],
+)
+def test_a_real_failure_is_raised_and_leaves_the_old_file(name, fail, message, tmp_path, monkeypatch):
+    save(tmp_path / "m")
+    monkeypatch.setattr(os, name, fail)
+    with pytest.raises(OSError, match=message):
+        save(tmp_path / "m", np.ones(2))
+    np.testing.assert_array_equal(load(tmp_path / "m"), SPARSE)
+    assert os.listdir(tmp_path) == ["m"]
+
+
+def test_a_copy_that_fails_leaves_no_half_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "replace", failing(errno.ENOSYS))
+    monkeypatch.setattr("shutil.copyfileobj", failing(errno.ENOSPC))
+    with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
+        save(tmp_path / "m")
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_file_system_that_cannot_map_says_what_to_do(tmp_path, monkeypatch):
+    save(tmp_path / "m")
+    monkeypatch.setattr(mmap, "mmap", failing(errno.ENODEV))
+    with pytest.raises(OSError, match="without mmap_mode"), open_tensors(tmp_path / "m", "test", 2) as file:
+        file.map("x", "r")
