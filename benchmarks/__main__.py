@@ -17,6 +17,7 @@ SECTIONS = [
     "sweeps",
     "pipeline",
     "jagged_ops",
+    "retrieval",
     "quantized",
     "larger_than_memory",
     "sharded",

@@ -6,6 +6,9 @@ from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor
 from jagged._containers.keyed_tensor import KeyedTensor
 from jagged._ids.hashing import hash_ids
 from jagged._ids.vocabulary import Vocabulary
+from jagged._models.history import History
+from jagged._models.sampler import NegativeSampler
+from jagged._models.top_k import top_k
 from jagged._ops.bucketize import block_bucketize
 from jagged._ops.index_select import (
     jagged_index_select,
@@ -25,9 +28,11 @@ from jagged._ops.softmax import segment_softmax, segment_softmax_backward
 from jagged.backend.runtime.threads import get_num_threads, set_num_threads
 
 __all__ = [
+    "History",
     "JaggedTensor",
     "KeyedJaggedTensor",
     "KeyedTensor",
+    "NegativeSampler",
     "Vocabulary",
     "block_bucketize",
     "dense_to_jagged",
@@ -48,5 +53,6 @@ __all__ = [
     "segment_softmax_backward",
     "segment_sum",
     "set_num_threads",
+    "top_k",
     "unique_ids",
 ]

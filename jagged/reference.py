@@ -172,3 +172,50 @@ def block_bucketize(
             out[bucket * len(bags) + b].append((local, place))
             place += 1
     return out
+
+
+def history(
+    log_owners: np.ndarray,
+    values: np.ndarray,
+    times: np.ndarray,
+    owners: Sequence[int],
+    before: Sequence[float] | np.ndarray | None = None,
+    max_length: int | None = None,
+) -> Bags:
+    """Each owner's last values with a time strictly before its `before`, oldest first, ties in log order."""
+    bags = []
+    for sample, owner in enumerate(owners):
+        events = [event for event, logged in enumerate(log_owners.tolist()) if logged == int(owner)]
+        events = [event for event in events if before is None or times[event] < before[sample]]
+        bags.append(values[sorted(events, key=lambda event: times[event])])
+    return bags if max_length is None else keep_last(bags, max_length)
+
+
+def negative_probabilities(num_items: int, seen: Sequence[int], p: np.ndarray | None = None) -> np.ndarray:
+    """The chance of each item in one of `NegativeSampler`'s draws, for a user who has `seen` those."""
+    weights = np.ones(num_items) if p is None else np.array(p, np.float64)
+    weights[list(seen)] = 0
+    return weights / weights.sum()
+
+
+def top_k(
+    queries: np.ndarray,
+    items: np.ndarray,
+    k: int,
+    bias: np.ndarray | None = None,
+    exclude: Bags | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Scores in float64 and ids, best first. NaN comes first, and ties go to the lower id."""
+    bias = np.zeros(len(items)) if bias is None else bias
+    scores, ids = np.full((len(queries), k), -np.inf), np.full((len(queries), k), -1)
+    for b, query in enumerate(queries.astype(np.float64)):
+        row = (items.astype(np.float64) * query).sum(axis=1) + bias
+        row[bias == -np.inf] = -np.inf
+        row[[] if exclude is None else exclude[b].tolist()] = -np.inf
+        ranked = [
+            *np.flatnonzero(np.isnan(row)),
+            *(i for i in np.argsort(-row, kind="stable") if row[i] > -np.inf),
+        ]
+        for rank, item in enumerate(ranked[:k]):
+            scores[b, rank], ids[b, rank] = row[item], item
+    return scores, ids

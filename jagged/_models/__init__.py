@@ -1,0 +1,1 @@
+"""What a model needs around its tables: histories, negative samples and retrieval."""
