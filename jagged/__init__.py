@@ -9,7 +9,7 @@ from jagged._ids.vocabulary import Vocabulary
 from jagged._models.history import History
 from jagged._models.sampler import NegativeSampler
 from jagged._models.top_k import top_k
-from jagged._ops.bucketize import block_bucketize
+from jagged._ops.bucketize import Bucketized, block_bucketize
 from jagged._ops.index_select import (
     jagged_index_select,
     jagged_index_select_backward,
@@ -28,6 +28,7 @@ from jagged._ops.softmax import segment_softmax, segment_softmax_backward
 from jagged.backend.runtime.threads import get_num_threads, set_num_threads
 
 __all__ = [
+    "Bucketized",
     "History",
     "JaggedTensor",
     "KeyedJaggedTensor",

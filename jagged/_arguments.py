@@ -2,8 +2,8 @@
 
 import operator
 import reprlib
-from collections.abc import Iterable
-from typing import Any, Protocol, SupportsIndex, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Protocol, SupportsIndex, TypeAlias, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -22,9 +22,12 @@ class SupportsDLPack(Protocol):
 
 
 ArrayLike: TypeAlias = npt.ArrayLike | SupportsDLPack
+DeviceLike: TypeAlias = str | Device
+Number: TypeAlias = complex | np.generic
+Owned = TypeVar("Owned", bound=Array | None)
 
 
-def _from_sequence(items: Any, name: str) -> np.ndarray:
+def _from_sequence(items: Sequence[object], name: str) -> np.ndarray:
     """Like `np.array`, but integers never pass through float, and nothing at all is int64."""
     try:
         array = np.array(items)
@@ -46,14 +49,14 @@ def _from_sequence(items: Any, name: str) -> np.ndarray:
     raise OverflowError(f"{name} run from {low} to {high}, which neither int64 nor uint64 can hold")
 
 
-def as_array(data: Any, name: str) -> Array:
+def as_array(data: ArrayLike, name: str) -> Array:
     """`data` as an array of the device that holds it, with no copy if it is one already."""
     if type(data) is np.ndarray:
         return data
     if isinstance(data, list | tuple | range):
         return _from_sequence(data, name)
     if device_of(data) is not CPU:
-        return data
+        return cast(Array, data)
     if getattr(data, "_mask", None) is not None and np.ma.is_masked(data):
         raise ValueError(f"{name} has masked entries; fill or drop them first")
     return np.asarray(data)
@@ -63,7 +66,7 @@ def is_number(dtype: np.dtype) -> bool:
     return dtype.kind in "iufbc" or is_bfloat16(dtype)
 
 
-def as_numbers(data: Any, name: str, ndims: tuple[int, ...] = (1,)) -> Array:
+def as_numbers(data: ArrayLike, name: str, ndims: tuple[int, ...] = (1,)) -> Array:
     """A new view of numeric `data`, so that reshaping the original changes nothing here."""
     array = as_array(data, name)
     if not is_number(array.dtype):
@@ -76,8 +79,10 @@ def as_numbers(data: Any, name: str, ndims: tuple[int, ...] = (1,)) -> Array:
     return array.view()
 
 
-def as_weights(data: Any, count: int | None, ndims: tuple[int, ...] = (1,)) -> Array:
-    weights = as_numbers(data, "weights", ndims)
+def as_weights(
+    data: ArrayLike, count: int | None, ndims: tuple[int, ...] = (1,), name: str = "weights"
+) -> Array:
+    weights = as_numbers(data, name, ndims)
     if count not in (None, len(weights)):
         raise ValueError(f"there are {len(weights)} weights for {count} values")
     # Lists have no dtype of their own, and lookups compute in float32.
@@ -85,7 +90,7 @@ def as_weights(data: Any, count: int | None, ndims: tuple[int, ...] = (1,)) -> A
     return weights.astype(np.float32) if is_list else weights
 
 
-def as_integers(data: Any, name: str, ndim: int = 1, *, copy: bool = False) -> Array:
+def as_integers(data: ArrayLike, name: str, ndim: int = 1, *, copy: bool = False) -> Array:
     """`data` as contiguous int32 or int64, on the device that holds it."""
     array = as_array(data, name)
     if array.ndim != ndim:
@@ -122,8 +127,8 @@ def checked_integer(
 as_size = checked_integer
 
 
-def as_size_or_none(value: Any, name: str) -> int | None:
-    return None if value is None else as_size(value, name)
+def as_size_or_none(value: SupportsIndex | None, name: str) -> int | None:
+    return None if value is None else checked_integer(value, name)
 
 
 def as_strides(keys: int, bags: int, given: Iterable[int] | None) -> tuple[int, ...]:
@@ -135,7 +140,7 @@ def as_strides(keys: int, bags: int, given: Iterable[int] | None) -> tuple[int, 
                 "give stride_per_key if the keys have different batch sizes"
             )
         return (bags // max(keys, 1),) * keys
-    strides = tuple(as_size(stride, "each of stride_per_key") for stride in given)
+    strides = tuple(checked_integer(stride, "each of stride_per_key") for stride in given)
     if len(strides) != keys:
         raise ValueError(f"stride_per_key has {len(strides)} entries for {keys} keys")
     if sum(strides) != bags:
@@ -155,14 +160,7 @@ def as_keys(keys: Iterable[str]) -> tuple[str, ...]:
     return keys
 
 
-def position_of(key: str, keys: tuple[str, ...]) -> int:
-    """Where `key` is. The last of repeated keys wins."""
-    if key not in keys:
-        raise KeyError(f"no key {key!r}; the keys are {list(keys)}")
-    return len(keys) - 1 - keys[::-1].index(key)
-
-
-def shared_device(**arguments: Any) -> Device:
+def shared_device(**arguments: ArrayLike | None) -> Device:
     """The device of the arguments that are arrays. Lists follow them: see `place`."""
     for value in arguments.values():
         if value is not None and type(value) is not np.ndarray and device_of(value) is not CPU:
@@ -184,7 +182,7 @@ def place(array: Array, device: Device, name: str) -> Array:
     return device.put(array)
 
 
-def read_only(array: Array) -> Array:
+def read_only(array: Owned) -> Owned:
     """Protect an array that a container owns. Device arrays have no such flag."""
     if type(array) is np.ndarray:
         array.setflags(write=False)

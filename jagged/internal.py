@@ -3,17 +3,17 @@
 from jagged._arguments import ArrayLike, as_array, as_size, checked_integer
 from jagged._columns.sources import frame_columns
 from jagged._containers import html
+from jagged._containers.keyed_jagged_tensor import expanded_size
+from jagged._containers.keyed_tensor import trusted_keyed_tensor
 from jagged._containers.printing import abridged, printable
 from jagged._containers.view import (
     BatchLike,
     BatchView,
     as_batch,
-    expanded_size,
     from_torchrec,
     key_offsets,
     trusted_batch,
     trusted_jagged_tensor,
-    trusted_keyed_tensor,
     view_of,
 )
 from jagged._ops.faults import raise_fault

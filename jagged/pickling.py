@@ -47,10 +47,10 @@ class _MovedModule(ModuleType):
 sys.modules.update({name: _MovedModule(name) for name in _MOVED})
 
 
-def blank(path: str) -> object:
+def blank(path: str, *arguments: object) -> object:
     """An instance of the class at a public path, for pickle to give its state."""
     cls = pkgutil.resolve_name(path)
-    return cls.__new__(cls)
+    return cls.__new__(cls, *arguments)
 
 
 class PickledByName:

@@ -1,130 +1,118 @@
-"""Rearranging the keys of a KeyedJaggedTensor, and carrying along what is known about each."""
-
-from __future__ import annotations
+"""Rearranging the keys of a batch, given as its layout and its bags."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from itertools import accumulate, chain, pairwise
 
-from jagged._arguments import as_integers, as_keys, as_size, read_only
-from jagged._containers.jagged_tensor import JaggedTensor
-from jagged._ops import inverse, rearrange
-from jagged._ops.layout import Bags
+import numpy as np
+
+from jagged._arguments import ArrayLike, as_integers, as_weights, checked_integer, place, read_only
+from jagged._containers.key_layout import KeyLayout, layout_of, look_up
+from jagged._ops import faults, rearrange
+from jagged._ops.layout import Bags, lengths_of, offsets_of
 from jagged.backend.devices import CPU, to_host
-from jagged.backend.dtypes import INT64
+from jagged.backend.dtypes import FLOAT32, INT64, Array
 
-if TYPE_CHECKING:
-    from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor
-
-
-def _of_keys(source: KeyedJaggedTensor, rows: Sequence[int], bags: Bags) -> KeyedJaggedTensor:
-    """`bags`, which holds the keys `rows` of `source`, with all that `source` knows about them."""
-    keys, strides, offsets = source._keys, source._strides, source._offset_per_key
-    keys, strides = tuple([keys[k] for k in rows]), tuple([strides[k] for k in rows])
-    result = source._from_bags(keys, strides, bags, 0 if rows else source.stride())
-    result._variable = source.variable_stride_per_key()
-    if offsets is not None:
-        result._offset_per_key = [0, *accumulate([offsets[k + 1] - offsets[k] for k in rows])]
-    if source._inverse_indices is not None:
-        result._inverse_indices = read_only(inverse.take_rows(source._inverse_indices, list(rows)))
-        if source._expanded_per_key is not None:
-            result._expanded_per_key = [source._expanded_per_key[k] for k in rows]
-    return result
+Keyed = tuple[KeyLayout, Bags]
 
 
-def permute(source: KeyedJaggedTensor, indices: Any, size: int | None) -> KeyedJaggedTensor:
-    count = len(source._keys)
+def read_starts(layout: KeyLayout, bags: Bags) -> tuple[int, ...]:
+    """Where each key's values start, and the total. Unless that is known, a device is read."""
+    if layout.starts is not None:
+        return layout.starts
+    offsets = offsets_of(bags)
+    if bags.device is CPU:
+        return tuple(map(offsets.item, layout.firsts))
+    return tuple(faults.read(offsets[bags.device.put(np.array(layout.firsts, INT64))], bags.fault))
+
+
+def views(layout: KeyLayout, bags: Bags, first: int, end: int) -> Bags:
+    """The bags of the keys from `first` to `end`, as views."""
+    starts, firsts = read_starts(layout, bags), layout.firsts
+    run, lengths = slice(starts[first], starts[end]), lengths_of(bags)[firsts[first] : firsts[end]]
+    weights = None if bags.weights is None else bags.weights[run]
+    return Bags(bags.device, bags.values[run], weights, lengths, None, bags.fault)
+
+
+def as_rows(indices: ArrayLike, count: int) -> list[int]:
+    """Positions among `count` keys."""
     is_plain = type(indices) is list and set(map(type, indices)) == {int}
-    rows = indices if is_plain else to_host(as_integers(indices, "indices")).tolist()
+    rows: list[int] = indices if is_plain else to_host(as_integers(indices, "indices")).tolist()  # type: ignore[assignment]
     for k in rows:
         if not 0 <= k < count:
             raise IndexError(f"permute got the index {k}, but there are {count} keys")
-    if size is None and sorted(rows) == list(range(count)):
-        size = len(source._values)
-    value_spans = None
-    if size is None or source._device is CPU or source._offset_per_key is not None:
-        offsets = source._key_offsets()
-        value_spans = [(offsets[k], offsets[k + 1]) for k in rows]
-    firsts = source._key_bags()
+    return rows
+
+
+def permute(layout: KeyLayout, bags: Bags, rows: Sequence[int], size: int | None) -> Keyed:
+    """On a device, with neither `size` nor the layout's starts, `rows` must name each key once."""
+    firsts, value_spans = layout.firsts, None
+    if bags.device is CPU or layout.starts is not None:
+        starts = read_starts(layout, bags)
+        value_spans = [(starts[k], starts[k + 1]) for k in rows]
+    elif size is None:
+        size = len(bags.values)
     bag_spans = [(firsts[k], firsts[k + 1]) for k in rows]
-    return _of_keys(
-        source, rows, rearrange.reorder(source._bags_with_lengths(), bag_spans, value_spans, size)
-    )
+    return layout.pick(rows), rearrange.reorder(bags, bag_spans, value_spans, size)
 
 
-def split(source: KeyedJaggedTensor, segments: Iterable[int]) -> list[KeyedJaggedTensor]:
-    count = len(source._keys)
-    cuts = [0, *accumulate(as_size(segment, "each of segments") for segment in segments)]
+def as_cuts(segments: Iterable[int], count: int) -> list[tuple[int, int]]:
+    """The first key and the end of each segment of `count` keys."""
+    cuts = [0, *accumulate(checked_integer(segment, "each of segments") for segment in segments)]
     if cuts[-1] != count:
         raise ValueError(f"segments sum to {cuts[-1]}, but there are {count} keys")
-    if len(cuts) == 2:
-        return [source]
-    firsts, offsets = source._key_bags(), source.offset_per_key()
-    return [
-        _of_keys(source, range(k, end), source._run(firsts[k], firsts[end], offsets[k], offsets[end]))
-        for k, end in pairwise(cuts)
-    ]
+    return list(pairwise(cuts))
 
 
-def as_batches(
-    kind: type[KeyedJaggedTensor], batches: Iterable[KeyedJaggedTensor]
-) -> list[KeyedJaggedTensor]:
-    parts = [] if isinstance(batches, kind) else list(batches)
-    if isinstance(batches, kind) or not all(isinstance(part, kind) for part in parts):
-        raise TypeError("expected a list of KeyedJaggedTensors")
-    if not parts:
-        raise ValueError("at least one KeyedJaggedTensor is needed")
-    return parts
+def _end_to_end(lists: Sequence[Sequence[int] | None]) -> tuple[int, ...] | None:
+    return None if None in lists else tuple(chain.from_iterable(filter(None, lists)))
 
 
-def concat(parts: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
-    parts = [part for part in parts if part._keys] or parts[:1]
-    variable = any(part.variable_stride_per_key() for part in parts)
-    indirect = any(part._inverse_indices is not None for part in parts)
-    if indirect or not variable:
-        for part in parts:
-            if part._samples("concat with inverse_indices") != parts[0].stride():
-                raise ValueError(
-                    f"concat joins keys, so batch sizes must agree, but got {parts[0].stride()} and "
-                    f"{part.stride()}; concat_batches joins samples"
-                )
-    bags = rearrange.join([part._bags_with_lengths(offsets=False) for part in parts])
-    keys = tuple(key for part in parts for key in part._keys)
-    strides = tuple(stride for part in parts for stride in part._strides)
-    result = parts[0]._from_bags(keys, strides, bags, parts[0].stride())
-    result._variable = variable
-    known = [part.length_per_key_or_none() for part in parts]
-    if None not in known:
-        result._offset_per_key = [0, *accumulate(size for sizes in known for size in sizes or ())]
-    if indirect:
-        xp = bags.device.xp
-        each_own = xp.arange(parts[0].stride(), dtype=INT64)
-        rows = [
-            xp.tile(each_own, (len(part._keys), 1))
-            if part._inverse_indices is None
-            else part._inverse_indices
-            for part in parts
-        ]
-        result._inverse_indices = read_only(xp.concatenate(rows))
-        known = [
-            sizes if part._inverse_indices is None else part._expanded_per_key
-            for part, sizes in zip(parts, known)
-        ]
-        if None not in known:
-            result._expanded_per_key = [size for sizes in known for size in sizes or ()]
-    return result
+def concat(parts: Sequence[Keyed]) -> Keyed:
+    parts = [part for part in parts if part[0].keys] or parts[:1]
+    layouts, samples = [layout for layout, _ in parts], parts[0][0].samples
+    variable = any(layout.variable for layout in layouts)
+    indirect = any(layout.inverse is not None for layout in layouts)
+    for layout in layouts if indirect or not variable else ():
+        if layout.common_samples("concat with inverse_indices") != samples:
+            raise ValueError(
+                f"concat joins keys, so batch sizes must agree, but got {samples} and {layout.samples}; "
+                "concat_batches joins samples"
+            )
+    bags = rearrange.join([bags for _, bags in parts])
+    keys = tuple([key for layout in layouts for key in layout.keys])
+    strides = tuple([stride for layout in layouts for stride in layout.strides])
+    sizes = _end_to_end([layout.sizes() for layout in layouts])
+    starts = None if sizes is None else (0, *accumulate(sizes))
+    if not indirect:
+        return KeyLayout(keys, strides, max(strides, default=samples), variable, starts), bags
+    xp = bags.device.xp
+    each_own = xp.arange(samples, dtype=INT64)
+    rows = [xp.tile(each_own, (len(x.keys), 1)) if x.inverse is None else x.inverse for x in layouts]
+    expanded = _end_to_end([x.sizes() if x.inverse is None else x.expanded for x in layouts])
+    return KeyLayout(keys, strides, samples, True, starts, read_only(xp.concatenate(rows)), expanded), bags
 
 
-def from_jt_dict(kind: type[KeyedJaggedTensor], tensors: Mapping[str, JaggedTensor]) -> KeyedJaggedTensor:
-    keys = as_keys(tensors)
-    if not keys:
-        return kind([], []).sync()
-    for key, tensor in tensors.items():
-        if not isinstance(tensor, JaggedTensor):
-            raise TypeError(f"key {key!r} must hold a JaggedTensor, got {type(tensor).__name__}")
-        if tensor._values.ndim != 1:
-            raise ValueError(f"the values of key {key!r} must be 1-D, got shape {tensor._values.shape}")
-    bags = rearrange.join([tensor._bags_with_lengths(offsets=False) for tensor in tensors.values()])
-    result = kind._from_bags(keys, tuple(len(tensor.lengths()) for tensor in tensors.values()), bags)
-    result._offset_per_key = [0, *accumulate(len(tensor._values) for tensor in tensors.values())]
-    return result
+def from_parts(keys: tuple[str, ...], parts: Sequence[Bags]) -> Keyed:
+    """A key for each part."""
+    starts = (0, *accumulate([len(part.values) for part in parts]))
+    return layout_of(keys, tuple([part.num_bags for part in parts]), starts), rearrange.join(parts)
+
+
+def merged_weights(layout: KeyLayout, bags: Bags, given: Mapping[str, ArrayLike | None]) -> Array:
+    """Weights for the whole batch: those `given` by key, and elsewhere its own, or ones."""
+    device, starts, done, pieces = bags.device, read_starts(layout, bags), 0, []
+    old = device.xp.ones(len(bags.values), FLOAT32) if bags.weights is None else bags.weights
+    for k, key in sorted((look_up(key, layout.positions), key) for key in given):
+        own, name, weights = views(layout, bags, k, k + 1), f"the weights of key {key!r}", given[key]
+        if weights is None:
+            weights = device.xp.ones((len(own.values), *old.shape[1:]), FLOAT32)
+        weights = place(as_weights(weights, None, (1, 2), name), device, name)
+        if weights.ndim > own.values.ndim and len(weights) == own.num_bags:
+            if device is CPU and (lengths_of(own) != weights.shape[1]).any():
+                raise ValueError(f"{name} have {weights.shape[1]} in each row, but not every bag has as many")
+            weights = weights.reshape(-1)
+        if len(weights) != len(own.values) or weights.ndim > own.values.ndim:
+            raise ValueError(f"{name} have shape {weights.shape}, but it has {len(own.values)} values")
+        pieces += old[done : starts[k]], weights
+        done = starts[k + 1]
+    return rearrange.concatenate(device, [*pieces, old[done:]], "weights")

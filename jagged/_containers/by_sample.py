@@ -1,51 +1,50 @@
-"""Selecting, joining and trimming the samples of a KeyedJaggedTensor."""
+"""Selecting, joining and trimming the samples of a batch, given as its layout and its bags."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
-from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 
-from jagged._arguments import as_integers, as_size, position_of
-from jagged._containers import by_key as _by_key
+from jagged._arguments import INT64_MAX, ArrayLike, checked_integer
+from jagged._containers import by_key
+from jagged._containers.by_key import Keyed
+from jagged._containers.key_layout import KeyLayout, layout_of, look_up
+from jagged._containers.printing import listed
 from jagged._ops import faults, inverse, rearrange, select
+from jagged._ops.copying import gather
+from jagged._ops.layout import Bags, lengths_of
 from jagged.backend.devices import CPU, device_of
-from jagged.backend.dtypes import INT64, Array
-
-if TYPE_CHECKING:
-    from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor
+from jagged.backend.dtypes import INT64, MAX_BATCH, Array
 
 
-def _stored_bags(source: KeyedJaggedTensor, columns: Array) -> Array:
-    """The stored bag that each entry of `columns`, a part of the inverse indices, stands for."""
-    return inverse.bag_numbers(columns, source._strides).ravel()
+def _locate(layout: KeyLayout, bags: Bags, columns: Array) -> tuple[Array, Array, Array]:
+    """The starts and lengths of the bags that `columns` of the inverse indices name, and a flag."""
+    stored = inverse.bag_numbers(columns, layout.firsts).ravel()
+    return select.locate(bags.without_lengths(), len(bags.values), 1, bags.num_bags, stored)
 
 
-def _lengths_by_sample(source: KeyedJaggedTensor) -> tuple[Array, Array | None]:
-    """A (keys, samples) array of bag lengths, with inverse indices applied, and its flag."""
-    lengths, fault = source.lengths(), source._fault
-    if source._inverse_indices is not None:
-        bags = _stored_bags(source, source._inverse_indices)
-        _, lengths, fault = select.locate(source._bags(), len(source._values), 1, len(lengths), bags)
-    return lengths.reshape(len(source._keys), source.stride()), fault
+def totals(layout: KeyLayout, bags: Bags, per_key: bool) -> list[int]:
+    """The values of each key, or else of each sample, once inverse indices are applied. A device is read."""
+    if layout.inverse is None:
+        lengths, fault = lengths_of(bags), bags.fault
+    else:
+        _, lengths, fault = _locate(layout, bags, layout.inverse)
+    lengths = lengths.reshape(len(layout.keys), layout.samples)
+    return faults.read(bags.device.xp.sum(lengths, axis=int(per_key), dtype=INT64), fault)
 
 
-def expanded_per_key(source: KeyedJaggedTensor) -> list[int]:
-    """The values of each key once inverse indices are applied. A device is read once."""
-    if source._expanded_per_key is None:
-        lengths, fault = _lengths_by_sample(source)
-        source._expanded_per_key = faults.read(source._device.xp.sum(lengths, axis=1, dtype=INT64), fault)
-    return source._expanded_per_key
-
-
-def expand(source: KeyedJaggedTensor, size: int | None) -> KeyedJaggedTensor:
-    if size is None and (source._device is not CPU or source._expanded_per_key is not None):
-        size = sum(expanded_per_key(source))
-    bags = _stored_bags(source, source._inverse_indices)
-    chosen = select.select(source._bags(), 1, sum(source._strides), bags, size, "expanded_lengths_sum")
-    return source._from_bags(source._keys, (source.stride(),) * len(source._keys), chosen, source.stride())
+def expand(layout: KeyLayout, bags: Bags, size: int | None) -> Keyed:
+    """On a device, `size` is needed."""
+    assert layout.inverse is not None
+    starts, lengths, fault = _locate(layout, bags, layout.inverse)
+    total = int(lengths.sum(dtype=INT64)) if size is None or bags.device is CPU else size
+    if total > MAX_BATCH:
+        raise ValueError(
+            f"with inverse_indices applied the batch has {total} values; the limit is {MAX_BATCH}, "
+            "so take fewer samples at a time"
+        )
+    chosen = gather(bags, starts, lengths, fault, size, "expanded_lengths_sum", len(starts))
+    return layout.uniform(layout.samples), chosen
 
 
 def _check_permutation(indices: Array, samples: int) -> None:
@@ -61,85 +60,49 @@ def _check_permutation(indices: Array, samples: int) -> None:
 
 
 def index_select(
-    source: KeyedJaggedTensor, indices: Any, size: int | None, is_permutation: bool
-) -> KeyedJaggedTensor:
-    keys, samples, device = len(source._keys), source._samples("index_select"), source._device
-    given = as_integers(indices, "indices")
-    indices = select.as_samples(given, samples, device)
+    layout: KeyLayout, bags: Bags, indices: ArrayLike, size: int | None, is_permutation: bool
+) -> Keyed:
+    samples = layout.common_samples("index_select")
+    given = select.as_positions(indices, samples)
+    indices = select.as_samples(given, samples, bags.device)
     if is_permutation:
         _check_permutation(given, samples)
-    bags = source._bags()
-    if source._inverse_indices is None:
-        if is_permutation and size is None:
-            size = len(source._values)
-        chosen = select.select(bags, keys, samples, indices, size)
-    else:
-        if is_permutation and size is None:
-            size = sum(expanded_per_key(source))
-        columns, fault = inverse.take_columns(source._inverse_indices, indices, source._fault)
-        chosen = select.select(
-            bags._replace(fault=fault), 1, sum(source._strides), _stored_bags(source, columns), size
-        )
-    result = source._from_bags(source._keys, (len(indices),) * keys, chosen, len(indices))
-    if is_permutation and device_of(given) is CPU and source._inverse_indices is None:
-        result._offset_per_key = source._offset_per_key
-    return result
+    if layout.inverse is None:
+        chosen = select.select(bags.without_lengths(), len(layout.keys), samples, indices, size)
+        # Only the host has checked that each key keeps all its values.
+        starts = layout.starts if is_permutation and device_of(given) is CPU else None
+        return layout.uniform(len(indices), starts), chosen
+    columns, fault = inverse.take_columns(layout.inverse, indices, bags.fault)
+    found = _locate(layout, bags._replace(fault=fault), columns)
+    return layout.uniform(len(indices)), gather(bags, *found, size, "selected_lengths_sum", columns.size)
 
 
-def batches(
-    source: KeyedJaggedTensor, batch_size: int, shuffle: bool, seed: Any
-) -> Iterator[tuple[np.ndarray, KeyedJaggedTensor]]:
-    batch_size, samples = as_size(batch_size, "batch_size", 1), source._samples("batches")
-    order = np.random.default_rng(seed).permutation(samples) if shuffle else np.arange(samples)
-    sizes = None
-    if source._device is not CPU:  # one read now, instead of one for each batch
-        lengths, fault = _lengths_by_sample(source)
-        sizes = np.array(faults.read(source._device.xp.sum(lengths, axis=0, dtype=INT64), fault), INT64)
-
-    def cut(first: int) -> tuple[np.ndarray, KeyedJaggedTensor]:
-        chosen = order[first : first + batch_size]
-        return chosen, index_select(
-            source, chosen, None if sizes is None else int(sizes[chosen].sum()), False
-        )
-
-    return map(cut, range(0, samples, batch_size))
-
-
-def concat_batches(parts: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
-    keys = parts[0]._keys
-    for part in parts:
-        if part._keys != keys:
-            raise ValueError(
-                f"concat_batches needs the same keys in the same order, got {list(keys)} and {part.keys()}"
-            )
-    samples = sum(part._samples("concat_batches") for part in parts)
-    parts = [part.expand() for part in parts]
-    count = len(keys)
+def concat_batches(parts: Sequence[Keyed]) -> Keyed:
+    """The parts have no inverse indices."""
+    layouts, keys = [layout for layout, _ in parts], parts[0][0].keys
+    for layout in layouts:
+        if layout.keys != keys:
+            both = f"{listed(keys)} and {listed(layout.keys)}"
+            raise ValueError(f"concat_batches needs the same keys in the same order, got {both}")
+    samples = sum(layout.common_samples("concat_batches") for layout in layouts)
     # Seen as one batch with each key many times over, this is a permutation of keys.
-    joined = parts[0]._from_bags(
-        keys * len(parts),
-        tuple(stride for part in parts for stride in part._strides),
-        rearrange.join([part._bags_with_lengths(offsets=False) for part in parts]),
-    )
-    order = [i * count + k for k in range(count) for i in range(len(parts))]
-    bags = _by_key.permute(joined, order, None)._bags_with_lengths(offsets=False)
-    result = joined._from_bags(keys, (samples,) * count, bags, samples)
-    known = [sizes for part in parts if (sizes := part.length_per_key_or_none()) is not None]
-    if len(known) == len(parts):
-        result._offset_per_key = [0, *accumulate(map(sum, zip(*known)))]
-    return result
+    joined = layout_of(keys * len(parts), tuple([stride for layout in layouts for stride in layout.strides]))
+    order = [i * len(keys) + k for k in range(len(keys)) for i in range(len(parts))]
+    _, bags = by_key.permute(joined, rearrange.join([bags for _, bags in parts]), order, None)
+    known = [layout.starts for layout in layouts if layout.starts is not None]
+    starts = tuple(map(sum, zip(*known))) if len(known) == len(parts) else None
+    return layouts[0].uniform(samples, starts), bags
 
 
-def keep_last(source: KeyedJaggedTensor, n: int | Mapping[str, int], size: int | None) -> KeyedJaggedTensor:
-    firsts = source._key_bags()
+def keep_last(layout: KeyLayout, bags: Bags, n: int | Mapping[str, int], size: int | None) -> Keyed:
     if isinstance(n, Mapping):
         for key in n:
-            position_of(key, source._keys)
-        most = [as_size(n.get(key, len(source._values)), f"n of key {key!r}") for key in source._keys]
-        limits = list(zip(pairwise(firsts), most)) or [((0, 0), 0)]
+            look_up(key, layout.positions)
+        most = [checked_integer(n.get(key, INT64_MAX), f"n of key {key!r}") for key in layout.keys]
+        runs = groupby(
+            zip(most, layout.strides), lambda pair: pair[0]
+        )  # neighbours that agree share a launch
+        limits = [(sum(stride for _, stride in run), limit) for limit, run in runs] or [(0, 0)]
     else:
-        limits = [((0, firsts[-1]), as_size(n, "n"))]
-    bags = rearrange.keep_last(source._bags_with_lengths(), limits, size)
-    result = source._from_bags(source._keys, source._strides, bags, source.stride())
-    result._variable, result._inverse_indices = source._variable, source._inverse_indices
-    return result
+        limits = [(bags.num_bags, checked_integer(n, "n"))]
+    return layout._replace(starts=None, expanded=None), rearrange.keep_last(bags, limits, size)

@@ -1,142 +1,177 @@
 """What JaggedTensor and KeyedJaggedTensor share: values that lengths or offsets cut into bags."""
 
-import itertools
-from typing import Any, NoReturn
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jagged._arguments import as_integers, as_numbers, as_weights, place, read_only, shared_device
+from jagged._arguments import ArrayLike, as_integers, as_numbers, as_weights, place, read_only, shared_device
+from jagged._containers.state import State, Stateful
 from jagged._ops import faults, layout
-from jagged._ops.layout import Bags
-from jagged.backend.devices import CPU, Device, move, to_host
-from jagged.backend.dtypes import Array
+from jagged._ops.layout import Bags, lengths_of, offsets_of
+from jagged.backend.devices import CPU, Device, follows_data, move, to_host
+from jagged.backend.dtypes import Array, dtype_named
+
+_ARRAYS = ("_values", "_weights", "_lengths", "_offsets", "_fault")
+_PACKED_BYTES = 4 << 20  # past this, a copy takes far longer than starting it does
 
 
-class Container:
+class Container(Stateful):
     """Bag i is `values[offsets[i]:offsets[i + 1]]`. Offsets rise from 0 to `len(values)`.
 
-    The host checks this at construction. On a device a kernel checks it, and sets `_fault`.
+    The host checks this at construction. On a device a kernel checks it, and sets a flag.
     """
 
-    _device: Device
-    _values: Array
-    _weights: Array | None
-    _lengths: Array | None
-    _offsets: Array | None
-    _fault: Array | None
+    _bags: Bags
 
-    def _take(self, values: Any, weights: Any, lengths: Any, offsets: Any, ndims: tuple[int, ...]) -> int:
-        """Convert and keep a constructor's arrays, and return the number of bags."""
-        self._device = shared_device(values=values, weights=weights, lengths=lengths, offsets=offsets)
-        self._values = values = as_numbers(values, "values", ndims)
-        self._weights = weights = None if weights is None else as_weights(weights, len(values), ndims)
-        self._lengths = None if lengths is None else read_only(as_integers(lengths, "lengths", copy=True))
-        self._offsets = None if offsets is None else read_only(layout.as_offsets(offsets, copy=True))
-        self._fault = None
-        if self._offsets is None:
-            if self._lengths is None:
-                if len(values):
-                    raise ValueError(f"give lengths or offsets, to cut the {len(values)} values into bags")
-                self._lengths = read_only(np.zeros(0, np.int64))
-            return len(self._lengths)
-        if self._lengths is not None and len(self._lengths) != len(self._offsets) - 1:
-            raise ValueError(
-                f"offsets must be one longer than lengths, got {len(self._offsets)} and {len(self._lengths)}"
-            )
-        return len(self._offsets) - 1
+    def _hold(self, bags: Bags) -> None:
+        self._bags, self._device = bags, bags.device
+        read_only(bags.lengths)
+        read_only(bags.offsets)
 
-    def _validate(self) -> None:
-        """Check what is on the host now, and have a kernel check the rest."""
-        device, lengths, offsets, total = self._device, self._lengths, self._offsets, len(self._values)
-        if type(lengths) is np.ndarray:
-            layout.check_lengths(lengths, total, self._describe_bag)
-        if type(offsets) is np.ndarray:
-            layout.check_offsets(offsets, total, self._describe_bag)
-            if type(lengths) is np.ndarray:
-                layout.check_agreement(lengths, offsets, self._describe_bag)
-        if device is not CPU:
-            for name in ("_values", "_weights", "_lengths", "_offsets"):
-                if getattr(self, name) is not None:
-                    setattr(self, name, place(getattr(self, name), device, name[1:]))
-            self._fault = layout.flag_malformed(device, self.offsets(), self._lengths, total)
+    def _with_offsets(self) -> Bags:
+        return self._bags if self._bags.offsets is not None else self._complete()
 
-    def _adopt(self, bags: Bags) -> None:
-        """Keep the result of an operation, unchecked."""
-        self._device, self._values, self._weights, lengths, offsets, self._fault = bags
-        self._lengths, self._offsets = read_only(lengths), read_only(offsets)
+    def _with_lengths(self) -> Bags:
+        return self._bags if self._bags.lengths is not None else self._complete()
 
-    def _bags(self) -> Bags:
-        """The arrays, with offsets, for an operation."""
-        return Bags(self._device, self._values, self._weights, None, self.offsets(), self._fault)
+    @follows_data
+    def _complete(self) -> Bags:
+        """The bags with both lengths and offsets, which are kept."""
+        device, values, weights, lengths, offsets, fault = bags = self._bags
+        if lengths is None or offsets is None:
+            self._hold(bags := Bags(device, values, weights, lengths_of(bags), offsets_of(bags), fault))
+        return bags
 
-    def _bags_with_lengths(self, offsets: bool = True) -> Bags:
-        """The arrays, with lengths, and with offsets unless they are not needed."""
-        found = self.offsets() if offsets else self._offsets
-        return Bags(self._device, self._values, self._weights, self.lengths(), found, self._fault)
+    def _state(self) -> State:
+        state = super()._state()
+        return dict(zip(_ARRAYS, state.pop("_bags")[1:]), **state)
 
-    def _moved(self, device: Device) -> Bags:
-        """The arrays on another device. Leaving a device raises what its flag holds."""
-        faults.check(self._fault)
-        arrays = (self._values, self._weights, self._lengths, self._offsets)
-        values, weights, lengths, offsets = (None if x is None else move(x, device) for x in arrays)
-        return Bags(device, values, weights, lengths, offsets)
-
-    def _describe_bag(self, bag: int) -> str:
-        return f"bag {bag}"
-
-    def _raise_fault(self, code: int) -> NoReturn:
-        faults.raise_fault(code)
-
-    def _lists(self, array: Array) -> list[list[Any]]:
-        """Values or weights as a list per bag."""
-        offsets = faults.read(self.offsets(), self._fault)
-        items = to_host(array).tolist()
-        return [items[start:end] for start, end in itertools.pairwise(offsets)]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Pickling and deep copies lose the read-only flag.
-        vars(self).update(state)
-        for name in ("_lengths", "_offsets", "_inverse_indices"):
-            read_only(state.get(name))
-
-    def device(self) -> str:
-        """Where the arrays are: "cpu" or "cuda"."""
-        return self._device.name
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
+        self._hold(Bags(self._device, *map(vars(self).pop, _ARRAYS)))
 
     def values(self) -> Array:
         """The values of all bags, end to end."""
-        return self._values
+        return self._bags.values
 
     def weights(self) -> Array:
         """A weight for each value. Raises ValueError if there are none."""
-        if self._weights is None:
+        if self._bags.weights is None:
             raise ValueError(
                 f"this {type(self).__name__} has no weights; weights_or_none() gives None instead"
             )
-        return self._weights
+        return self._bags.weights
 
     def weights_or_none(self) -> Array | None:
-        return self._weights
+        """The weights, if there are any."""
+        return self._bags.weights
 
     def lengths(self) -> Array:
         """The number of values in each bag."""
-        if self._lengths is None:
-            offsets = self.offsets()
-            self._lengths = read_only(offsets[1:] - offsets[:-1])
-        return self._lengths
+        return lengths_of(self._with_lengths())
 
     def lengths_or_none(self) -> Array | None:
         """The lengths, if they were given or have been derived."""
-        return self._lengths
+        return self._bags.lengths
 
     def offsets(self) -> Array:
         """Where each bag starts, and where the last one ends."""
-        if self._offsets is None:
-            lengths = self.lengths()
-            dtype = layout.offsets_dtype(lengths.dtype, len(self._values))
-            self._offsets = read_only(layout.running_sum(self._device, lengths, dtype))
-        return self._offsets
+        return offsets_of(self._with_offsets())
 
     def offsets_or_none(self) -> Array | None:
         """The offsets, if they were given or have been derived."""
-        return self._offsets
+        return self._bags.offsets
+
+    def size_in_bytes(self) -> int:
+        """The bytes of the values and weights, and of the lengths and offsets that are held now."""
+        return sum(array.nbytes for array in self._bags[1:5] if array is not None)
+
+
+def bags_of(container: Container) -> Bags:
+    """A container's arrays, with lengths."""
+    return container._with_lengths()
+
+
+def as_bags(
+    values: ArrayLike, weights: ArrayLike | None, lengths: ArrayLike | None, offsets: ArrayLike | None
+) -> Bags:
+    """A constructor's arguments as arrays, which `checked` has yet to see."""
+    device = shared_device(values=values, weights=weights, lengths=lengths, offsets=offsets)
+    values = as_numbers(values, "values", (1, 2))
+    weights = None if weights is None else as_weights(weights, len(values), (1, 2))
+    lengths = None if lengths is None else as_integers(lengths, "lengths", copy=True)
+    offsets = None if offsets is None else layout.as_offsets(offsets, copy=True)
+    if lengths is None and offsets is None:
+        if len(values):
+            raise ValueError(f"give lengths or offsets, to cut the {len(values)} values into bags")
+        lengths = np.zeros(0, np.int64)
+    elif lengths is not None and offsets is not None and len(lengths) != len(offsets) - 1:
+        raise ValueError(f"offsets must be one longer than lengths, got {len(offsets)} and {len(lengths)}")
+    return Bags(device, values, weights, lengths, offsets)
+
+
+def checked(bags: Bags, describe: Callable[[int], str] = layout.bag_number) -> Bags:
+    """Check what is on the host now, and have a kernel check the rest."""
+    device, values, _, lengths, offsets, _ = bags
+    if type(lengths) is np.ndarray:
+        layout.check_lengths(lengths, len(values), describe)
+    if type(offsets) is np.ndarray:
+        layout.check_offsets(offsets, len(values), describe)
+        if type(lengths) is np.ndarray:
+            layout.check_agreement(lengths, offsets, describe)
+    if device is CPU:
+        return bags
+    named = zip(Bags._fields[1:], bags[1:])
+    bags = Bags._make([device, *(None if x is None else place(x, device, name) for name, x in named)])
+    offsets = offsets_of(bags)
+    return bags._replace(
+        offsets=offsets, fault=layout.flag_malformed(device, offsets, bags.lengths, len(values))
+    )
+
+
+def moved(bags: Bags, device: Device, inverse: Array | None = None) -> tuple[Bags, Array | None]:
+    """The arrays, and any inverse indices, on another device. Leaving a device raises what its flag holds."""
+    faults.check(bags.fault)
+    slots = [*bags[1:5], inverse]
+    arrays = [array for array in slots if array is not None]
+    if bags.device is CPU and sum(array.nbytes for array in arrays) <= _PACKED_BYTES:
+        dtypes = [array.dtype if array.dtype.isnative else array.dtype.newbyteorder() for array in arrays]
+        flat = device.put_together([array.ravel() for array in arrays], dtypes)
+        there = (new if old.ndim == 1 else new.reshape(old.shape) for new, old in zip(flat, arrays))
+    else:
+        there = (move(array, device) for array in arrays)
+    found: list[Any] = [None if array is None else next(there) for array in slots]
+    return Bags(device, *found[:4]), read_only(found[4])
+
+
+def no_bags(
+    weighted: bool, values_dtype: DTypeLike | None, weights_dtype: DTypeLike | None, lengths_dtype: DTypeLike
+) -> Bags:
+    """The host arrays of `empty`. Values and weights are float32 by default, as TorchRec's are."""
+    values, weights = (
+        np.zeros(0, np.float32 if dtype is None else dtype_named(dtype))
+        for dtype in (values_dtype, weights_dtype)
+    )
+    if np.dtype(lengths_dtype).kind not in "iu":
+        raise TypeError(f"lengths_dtype must be an integer dtype, got {np.dtype(lengths_dtype)}")
+    return as_bags(values, weights if weighted else None, np.zeros(0, lengths_dtype), None)
+
+
+def blanked(bags: Bags, keep_bags: bool) -> Bags:
+    """The arrays of `empty_like`: the same bags with zeros in them, or no bags."""
+    xp, rows = bags.device.xp, slice(None if keep_bags else 0)
+    values, weights = xp.zeros_like(bags.values[rows]), bags.weights
+    weights = None if weights is None else xp.zeros_like(weights[rows])
+    if keep_bags:
+        return bags._replace(values=values, weights=weights)
+    return Bags(bags.device, values, weights, xp.zeros(0, lengths_of(bags).dtype), None)
+
+
+def as_lists(bags: Bags) -> list[list[Any]]:
+    """The values as a list per bag."""
+    offsets = faults.read(offsets_of(bags), bags.fault)
+    items = to_host(bags.values).tolist()
+    return [items[start:end] for start, end in pairwise(offsets)]

@@ -7,10 +7,11 @@ inline, and a viewer that strips them is left with a plain table.
 from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import pairwise
-from typing import Any
 
-from jagged._containers.printing import fault_text
-from jagged.backend.devices import to_host
+from jagged._containers.key_layout import KeyLayout
+from jagged._containers.printing import fault_text, printable
+from jagged._ops.layout import Bags, offsets_of
+from jagged.backend.devices import device_of, to_host
 from jagged.backend.dtypes import Array
 
 _KEYS, _SAMPLES, _VALUES, _COLUMNS, _NAME = 12, 8, 6, 4, 40  # the most that is shown
@@ -21,7 +22,8 @@ MORE = "&hellip;"
 
 def name(text: str) -> str:
     """A user's string, cut short and made safe."""
-    return escape(text[:_NAME]).replace("$", "<span>$</span>") + (MORE if len(text) > _NAME else "")
+    shown = escape(printable(text[:_NAME], 2 * _NAME)).replace("$", "<span>$</span>")
+    return shown + (MORE if len(text) > _NAME else "")
 
 
 def faint(html: str) -> str:
@@ -54,7 +56,7 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _number(value: Any) -> str:
+def _number(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
@@ -66,20 +68,20 @@ def _items(array: Array) -> list[str]:
     return [" ".join(map(_number, row)) + rest for row in to_host(array[:, :_COLUMNS]).tolist()]
 
 
-def _bag(bags: Any, start: int, end: int, colour: int) -> str:
+def _bag(bags: Bags, start: int, end: int, colour: int) -> str:
     if start == end:
         return faint("&empty;")
     shown = slice(start, min(end, start + _VALUES))
-    items = _items(bags._values[shown])
-    if bags._weights is not None:
-        items = [item + faint(f"&times;{w}") for item, w in zip(items, _items(bags._weights[shown]))]
+    items = _items(bags.values[shown])
+    if bags.weights is not None:
+        items = [item + faint(f"&times;{w}") for item, w in zip(items, _items(bags.weights[shown]))]
     if end > shown.stop:
         items.append(faint(f"+{end - shown.stop:,}"))
-    return box((" " if bags._values.ndim == 1 else "<br>").join(items), colour)
+    return box((" " if bags.values.ndim == 1 else "<br>").join(items), colour)
 
 
-def _bag_cells(bags: Any, first: int, number: int, colour: int) -> list[str]:
-    offsets = to_host(bags.offsets()[first : first + min(number, _SAMPLES) + 1]).tolist()
+def _bag_cells(bags: Bags, first: int, number: int, colour: int) -> list[str]:
+    offsets = to_host(offsets_of(bags)[first : first + min(number, _SAMPLES) + 1]).tolist()
     cells = [_bag(bags, start, end, colour) for start, end in pairwise(offsets)]
     return cells + [MORE] * (number > _SAMPLES)
 
@@ -88,44 +90,42 @@ def _numbered(number: int) -> list[str]:
     return [*map(str, range(min(number, _SAMPLES)))] + [MORE] * (number > _SAMPLES)
 
 
-def _about_values(bags: Any) -> list[str]:
-    weighted = [] if bags._weights is None else ["weighted"]
-    return [count(len(bags._values), f"{bags._values.dtype.name} value"), *weighted, bags.device()]
+def _about_values(bags: Bags) -> list[str]:
+    weighted = [] if bags.weights is None else ["weighted"]
+    return [count(len(bags.values), f"{bags.values.dtype.name} value"), *weighted, bags.device.name]
 
 
-def _fault(bags: Any) -> str | None:
-    text = fault_text(type(bags).__name__, bags._fault, bags._raise_fault)
+def _fault(title: str, bags: Bags) -> str | None:
+    text = fault_text(title, bags.fault)
     return text and f"<pre>{escape(text)}</pre>"
 
 
-def jagged_tensor(bags: Any) -> str:
-    if fault := _fault(bags):
+def jagged_tensor(bags: Bags) -> str:
+    if fault := _fault("JaggedTensor", bags):
         return fault
-    number = len(bags.offsets()) - 1
-    facts = [count(number, "bag"), *_about_values(bags)]
-    return table("JaggedTensor", facts, _numbered(number), [_bag_cells(bags, 0, number, 0)])
+    facts = [count(bags.num_bags, "bag"), *_about_values(bags)]
+    return table("JaggedTensor", facts, _numbered(bags.num_bags), [_bag_cells(bags, 0, bags.num_bags, 0)])
 
 
-def keyed_jagged_tensor(batch: Any) -> str:
-    if fault := _fault(batch):
+def keyed_jagged_tensor(layout: KeyLayout, bags: Bags) -> str:
+    if fault := _fault("KeyedJaggedTensor", bags):
         return fault
-    keys, strides = batch._keys, batch._strides
+    keys, strides = layout.keys, layout.strides
     rows = [
-        [name(key), *_bag_cells(batch, first, stride, k)]
-        for k, (key, first, stride) in enumerate(zip(keys[:_KEYS], batch._key_bags(), strides))
+        [name(key), *_bag_cells(bags, first, stride, k)]
+        for k, (key, first, stride) in enumerate(zip(keys[:_KEYS], layout.firsts, strides))
     ]
     if len(keys) > _KEYS:
         rows.append([faint(f"+{len(keys) - _KEYS:,} more")])
-    facts = [count(len(keys), "key"), count(batch.stride(), "sample"), *_about_values(batch)]
-    if batch._inverse_indices is not None:
+    facts = [count(len(keys), "key"), count(layout.samples, "sample"), *_about_values(bags)]
+    if layout.inverse is not None:
         facts.append("stored bags, before inverse_indices")
-    head = ["bag" if batch.variable_stride_per_key() else "sample", *_numbered(max(strides, default=0))]
+    head = ["bag" if layout.variable else "sample", *_numbered(max(strides, default=0))]
     return table("KeyedJaggedTensor", facts, head, rows)
 
 
-def keyed_tensor(tensor: Any) -> str:
-    keys, values = tensor._keys, tensor._values
-    spans = list(pairwise(tensor.offset_per_key()[: _KEYS + 1]))
+def keyed_tensor(keys: Sequence[str], offsets: Sequence[int], values: Array) -> str:
+    spans = list(pairwise(offsets[: _KEYS + 1]))
     head = ["sample", *(f"{name(key)} {faint(f'({end - start})')}" for key, (start, end) in zip(keys, spans))]
     if len(keys) > _KEYS:
         head.append(faint(f"+{len(keys) - _KEYS:,} more"))
@@ -137,4 +137,4 @@ def keyed_tensor(tensor: Any) -> str:
     if len(values) > _SAMPLES:
         rows.append([MORE])
     facts = [count(len(values), "sample"), count(values.shape[1], "column"), values.dtype.name]
-    return table("KeyedTensor", [*facts, tensor.device()], head, rows)
+    return table("KeyedTensor", [*facts, device_of(values).name], head, rows)

@@ -1,27 +1,33 @@
 """One feature's bags."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, Self, SupportsIndex, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jagged._arguments import (
+    ArrayLike,
+    DeviceLike,
+    Number,
     as_integers,
     as_numbers,
-    as_size,
     as_size_or_none,
     as_weights,
+    checked_integer,
     place,
     shared_device,
 )
-from jagged._containers import html as _html
-from jagged._containers.container import Container
+from jagged._containers import html
+from jagged._containers.container import Container, as_bags, as_lists, blanked, checked, moved, no_bags
 from jagged._containers.printing import bags_text, fault_text
 from jagged._ops import faults, padding, rearrange, select
 from jagged._ops.layout import Bags, offsets_from_lengths
-from jagged.backend.devices import CPU, common_device, device_of, get_device
+from jagged.backend.devices import CPU, common_device, device_of, follows_data, get_device
 from jagged.backend.dtypes import INT64, Array
+
+Bag = Array | Sequence[Any]
 
 
 class JaggedTensor(Container):
@@ -31,31 +37,45 @@ class JaggedTensor(Container):
     JaggedTensor([[3, 7], [], [5]], dtype=int64, device='cpu')
     """
 
-    def __init__(self, values: Any, weights: Any = None, lengths: Any = None, offsets: Any = None) -> None:
-        self._take(values, weights, lengths, offsets, (1, 2))
-        self._validate()
+    @follows_data
+    def __init__(
+        self,
+        values: ArrayLike,
+        weights: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
+        offsets: ArrayLike | None = None,
+    ) -> None:
+        self._hold(checked(as_bags(values, weights, lengths, offsets)))
 
     @classmethod
-    def _from_bags(cls, bags: Bags) -> "JaggedTensor":
+    def _of(cls, bags: Bags) -> Self:
         self = cls.__new__(cls)
-        self._adopt(bags)
+        self._hold(bags)
         return self
 
     @classmethod
-    def from_dense(cls, values: Sequence[Any], weights: Sequence[Any] | None = None) -> "JaggedTensor":
+    @follows_data
+    def from_dense(cls, values: Sequence[Bag], weights: Sequence[Bag] | None = None) -> Self:
         """From an array, or a list, per bag."""
         lengths = [len(bag) for bag in values]
-        if weights is not None and [len(bag) for bag in weights] != lengths:
+        if weights is None:
+            return cls(_end_to_end(values, "values"), None, lengths)
+        if [len(bag) for bag in weights] != lengths:
             raise ValueError("weights needs as many bags as values, and of the same lengths")
-        if weights is not None:
-            are_lists = all(isinstance(bag, list | tuple) for bag in weights)
-            weights = list(chain.from_iterable(weights)) if are_lists else _end_to_end(weights, "weights")
-        return cls(_end_to_end(values, "values"), weights, lengths)
+        are_lists = all(isinstance(bag, list | tuple) for bag in weights)
+        flat = list(chain.from_iterable(weights)) if are_lists else _end_to_end(weights, "weights")
+        return cls(_end_to_end(values, "values"), flat, lengths)
 
     @classmethod
+    @follows_data
     def from_dense_lengths(
-        cls, values: Any, lengths: Any, weights: Any = None, *, num_values: int | None = None
-    ) -> "JaggedTensor":
+        cls,
+        values: ArrayLike,
+        lengths: ArrayLike,
+        weights: ArrayLike | None = None,
+        *,
+        num_values: int | None = None,
+    ) -> Self:
         """The first `lengths[b]` entries of each row. Reads a device unless `num_values` is given."""
         device = shared_device(values=values, weights=weights)
         values = place(as_numbers(values, "values", (2, 3)), device, "values")
@@ -72,72 +92,146 @@ class JaggedTensor(Container):
         flat = padding.dense_to_jagged(values, offsets, num_values)
         weights = None if weights is None else padding.dense_to_jagged(weights, offsets, len(flat))
         self = cls(flat, weights, lengths)
-        if self._fault is not None:
+        if device is not CPU:
             too_long = device.xp.any(lengths > values.shape[1]).astype(INT64) * faults.MALFORMED
-            self._fault = device.xp.maximum(self._fault, too_long)
+            self._hold(self._bags._replace(fault=device.xp.maximum(self._bags.fault, too_long)))
         return self
 
+    @classmethod
+    def empty(
+        cls,
+        is_weighted: bool = False,
+        device: DeviceLike | None = None,
+        values_dtype: DTypeLike | None = None,
+        weights_dtype: DTypeLike | None = None,
+        lengths_dtype: DTypeLike = np.int32,
+    ) -> Self:
+        """No bags. Values and weights are float32 by default."""
+        return cls._of(no_bags(is_weighted, values_dtype, weights_dtype, lengths_dtype)).to(device or CPU)
+
+    @classmethod
+    @follows_data
+    def empty_like(cls, jt: "JaggedTensor", device: DeviceLike | None = None) -> Self:
+        """No bags, in the dtypes of `jt`. With a `device`, bags of its lengths there, filled with zeros."""
+        return cls._of(blanked(jt._bags, device is not None)).to(device or jt._device)
+
+    def __len__(self) -> int:
+        return self._bags.num_bags
+
+    def __bool__(self) -> bool:
+        return True  # so that `if tensor:` tells a tensor from None, even one with no bags
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self.to_dense())
+
+    @overload
+    def __getitem__(self, index: int | np.integer) -> Array: ...
+
+    @overload
+    def __getitem__(self, index: slice | Array | Sequence[int]) -> Self: ...
+
+    @follows_data
+    def __getitem__(self, index: int | np.integer | slice | Array | Sequence[int]) -> Array | Self:
+        """A view of one bag's values; or a copy of the bags that a slice, positions or a mask select.
+
+        >>> bags = JaggedTensor([3, 7, 5], lengths=[2, 0, 1])
+        >>> bags[0], bags[1:].to_lists(), bags[bags.lengths() > 0].to_lists()
+        (array([3, 7]), [[], [5]], [[3, 7], [5]])
+        """
+        if (
+            isinstance(index, bool | np.bool_)
+            or not isinstance(index, SupportsIndex)
+            or getattr(index, "ndim", 0)
+        ):
+            return self.index_select(select.subscript(index, len(self), "a position"))
+        if not -len(self) <= (bag := index.__index__()) < len(self):
+            raise IndexError(f"there is no bag {bag} among {len(self)}")
+        start, end = faults.read(self.offsets()[bag % len(self) :][:2], self._bags.fault)
+        return self.values()[start:end]
+
+    @follows_data
     def _views(self, array: Array) -> list[Array]:
-        return [array[start:end] for start, end in pairwise(faults.read(self.offsets(), self._fault))]
+        return [array[start:end] for start, end in pairwise(faults.read(self.offsets(), self._bags.fault))]
 
     def to_dense(self) -> list[Array]:
         """A view of each bag's values."""
-        return self._views(self._values)
+        return self._views(self.values())
 
     def to_dense_weights(self) -> list[Array] | None:
         """A view of each bag's weights, or None."""
-        return None if self._weights is None else self._views(self._weights)
+        return None if self._bags.weights is None else self._views(self.weights())
 
-    def _padded(self, array: Array, length: int | None, padding_value: Any) -> Array:
+    @follows_data
+    def _padded(self, array: Array, length: int | None, padding_value: Number) -> Array:
         if length is None:
-            length = padding.longest_bag(self.offsets(), self._fault)
-        return padding.pad(
-            self._device, array, self.offsets(), as_size(length, "desired_length"), padding_value
-        )
+            length = padding.longest_bag(self.offsets(), self._bags.fault)
+        length = checked_integer(length, "desired_length")
+        return padding.pad(self._device, array, self.offsets(), length, padding_value)
 
-    def to_padded_dense(self, desired_length: int | None = None, padding_value: Any = 0) -> Array:
+    def to_padded_dense(self, desired_length: int | None = None, padding_value: Number = 0) -> Array:
         """A row per bag, cut or padded on the right to `desired_length`: by default, the longest bag's.
 
         >>> JaggedTensor([3, 7, 5], lengths=[2, 0, 1]).to_padded_dense(padding_value=-1).tolist()
         [[3, 7], [-1, -1], [5, -1]]
         """
-        return self._padded(self._values, desired_length, padding_value)
+        return self._padded(self.values(), desired_length, padding_value)
 
     def to_padded_dense_weights(
-        self, desired_length: int | None = None, padding_value: Any = 0
+        self, desired_length: int | None = None, padding_value: Number = 0
     ) -> Array | None:
         """The same for the weights, or None."""
-        return None if self._weights is None else self._padded(self._weights, desired_length, padding_value)
+        weights = self._bags.weights
+        return None if weights is None else self._padded(weights, desired_length, padding_value)
 
-    def index_select(self, indices: Any, selected_lengths_sum: int | None = None) -> "JaggedTensor":
-        """The bags `indices`, repeats allowed. With the result's number of values, no device is read."""
-        count, size = len(self.offsets()) - 1, as_size_or_none(selected_lengths_sum, "selected_lengths_sum")
-        indices = select.as_samples(indices, count, self._device)
-        return self._from_bags(select.select(self._bags(), 1, count, indices, size))
+    @follows_data
+    def index_select(self, indices: ArrayLike, selected_lengths_sum: int | None = None) -> Self:
+        """The bags at `indices`, repeats allowed, or where a boolean mask is true.
 
-    def to(self, device: Any) -> "JaggedTensor":
-        """These bags on "cpu" or "cuda"."""
-        device = get_device(device)
-        return self if device is self._device else self._from_bags(self._moved(device))
+        With positions and the result's number of values, no device is read.
+        """
+        count, size = len(self), as_size_or_none(selected_lengths_sum, "selected_lengths_sum")
+        indices = select.as_samples(select.as_positions(indices, count), count, self._device)
+        return self._of(select.select(self._with_offsets().without_lengths(), 1, count, indices, size))
 
+    @follows_data
+    def keep_last(self, n: int, kept_lengths_sum: int | None = None) -> Self:
+        """The last `n` values of each bag. With the result's number of values, no device is read."""
+        size = as_size_or_none(kept_lengths_sum, "kept_lengths_sum")
+        return self._of(rearrange.keep_last(self._complete(), [(len(self), checked_integer(n, "n"))], size))
+
+    @follows_data
+    def to(self, device: DeviceLike) -> Self:
+        """These bags on "cpu", "cuda" or a numbered GPU such as "cuda:1"."""
+        target = get_device(device)
+        return self if target is self._device else self._of(moved(self._bags, target)[0])
+
+    @follows_data
     def to_lists(self) -> list[list[Any]]:
         """The values as a Python list per bag."""
-        return self._lists(self._values)
+        return as_lists(self._with_offsets())
 
+    @follows_data
     def _repr_html_(self) -> str:
-        return _html.jagged_tensor(self)
+        return html.jagged_tensor(self._with_offsets())
 
+    @follows_data
     def __repr__(self) -> str:
-        if text := fault_text("JaggedTensor", self._fault, self._raise_fault):
+        _, values, weights, _, _, fault = self._bags
+        if text := fault_text("JaggedTensor", fault):
             return text
-        weights = "" if self._weights is None else f", weights={bags_text(self._weights, self.offsets())}"
+        weighted = "" if weights is None else f", weights={bags_text(weights, self.offsets())}"
         return (
-            f"JaggedTensor({bags_text(self._values, self.offsets())}{weights}, "
-            f"dtype={self._values.dtype}, device={self.device()!r})"
+            f"JaggedTensor({bags_text(values, self.offsets())}{weighted}, "
+            f"dtype={values.dtype}, device={self.device()!r})"
         )
 
 
-def _end_to_end(bags: Sequence[Any], name: str) -> Array:
+def jagged_tensor_of(bags: Bags) -> JaggedTensor:
+    """No checks and no copies."""
+    return JaggedTensor._of(bags)
+
+
+def _end_to_end(bags: Sequence[Bag], name: str) -> Array:
     arrays = [as_numbers(bag, f"each bag of {name}", (1, 2)) for bag in bags] or [np.zeros(0, INT64)]
     device = common_device(**{f"bag {i}": array for i, array in enumerate(arrays)})
     return rearrange.concatenate(device, arrays, name)

@@ -1,26 +1,48 @@
 """A batch of bags for several features."""
 
-from bisect import bisect
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import accumulate, pairwise
-from typing import Any, overload
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jagged._arguments import as_keys, as_size_or_none, as_strides, position_of, read_only
-from jagged._containers import by_key as _by_key
-from jagged._containers import by_sample as _by_sample
-from jagged._containers import convert as _convert
-from jagged._containers import html as _html
-from jagged._containers import lists as _lists
-from jagged._containers.container import Container
-from jagged._containers.jagged_tensor import JaggedTensor
-from jagged._containers.printing import abridged, bags_text, fault_text
-from jagged._ops import faults, inverse
+from jagged._arguments import (
+    ArrayLike,
+    DeviceLike,
+    as_keys,
+    as_size_or_none,
+    as_strides,
+    as_weights,
+    checked_integer,
+    place,
+)
+from jagged._containers import by_key, by_sample, convert, html, lists
+from jagged._containers.by_key import Keyed
+from jagged._containers.container import (
+    Container,
+    as_bags,
+    as_lists,
+    bags_of,
+    blanked,
+    checked,
+    moved,
+    no_bags,
+)
+from jagged._containers.jagged_tensor import JaggedTensor, jagged_tensor_of
+from jagged._containers.key_layout import KeyLayout, layout_from, layout_of, layout_state, look_up
+from jagged._containers.printing import abridged, bags_text, fault_text, quoted
+from jagged._containers.state import State
+from jagged._ops import faults, inverse, select
 from jagged._ops.layout import Bags
 from jagged._ops.unwrap import unwrap
-from jagged.backend.devices import CPU, Device, get_device, move
+from jagged.backend.devices import CPU, follows_data, get_device
 from jagged.backend.dtypes import INT64, Array
+
+if TYPE_CHECKING:
+    import pyarrow
+    import scipy.sparse
+    import torchrec
 
 
 class KeyedJaggedTensor(Container):
@@ -34,371 +56,465 @@ class KeyedJaggedTensor(Container):
     }, stride=2, dtype=int64, device='cpu')
 
     With `stride_per_key`, each key has its own number of bags, and `inverse_indices[k, b]` says
-    which bag of key k belongs to sample b. Values and weights are shared with the caller;
-    everything else is copied.
+    which bag of key k belongs to sample b. Values, which are 1-D or `(N, D)`, and weights are
+    shared with the caller; everything else is copied.
     """
 
-    _keys: tuple[str, ...]
-    _strides: tuple[int, ...]  # bags per key
-    _keyless_stride = 0  # the number of samples, when there is no key to tell it
-    _variable = False  # whether stride_per_key was given
-    _inverse_indices: Array | None = None  # (keys, samples), in the order of _keys
-    _offset_per_key: list[int] | None = None
-    _expanded_per_key: list[int] | None = None  # values per key, once inverse indices are applied
+    _layout: KeyLayout
 
+    @follows_data
     def __init__(
         self,
         keys: Iterable[str],
-        values: Any,
-        weights: Any = None,
-        lengths: Any = None,
-        offsets: Any = None,
+        values: ArrayLike,
+        weights: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
+        offsets: ArrayLike | None = None,
         *,
         stride_per_key: Iterable[int] | None = None,
-        inverse_indices: Any = None,
+        inverse_indices: ArrayLike | tuple[Sequence[str], ArrayLike] | None = None,
     ) -> None:
-        self._keys = keys = as_keys(keys)
-        self._strides = as_strides(
-            len(keys), self._take(values, weights, lengths, offsets, (1,)), stride_per_key
-        )
-        self._variable = stride_per_key is not None
-        self._validate()
+        keys, bags = as_keys(keys), as_bags(values, weights, lengths, offsets)
+        if bags.weights is not None and bags.weights.ndim > bags.values.ndim:
+            raise ValueError(f"weights must be 1-D, as the values are, got shape {bags.weights.shape}")
+        strides = as_strides(len(keys), bags.num_bags, stride_per_key)
+        layout = KeyLayout(keys, strides, max(strides) if keys else 0, stride_per_key is not None)
+        self._hold(checked(bags, layout.describe))
         if inverse_indices is not None:
-            self._inverse_indices = inverse.as_inverse(
-                inverse_indices, keys, self._strides, self._device, self._fault
-            )
+            rows = inverse.as_inverse(inverse_indices, keys, strides, self._device, self._bags.fault)
+            layout = KeyLayout(keys, strides, rows.shape[1], True, None, rows)
+        self._layout = layout
 
     @classmethod
-    def _from_bags(
-        cls, keys: tuple[str, ...], strides: tuple[int, ...], bags: Bags, keyless_stride: int = 0
-    ) -> "KeyedJaggedTensor":
+    def _of(cls, layout: KeyLayout, bags: Bags) -> Self:
         self = cls.__new__(cls)
-        self._keys, self._strides, self._keyless_stride = keys, strides, keyless_stride
-        self._adopt(bags)
+        self._layout = layout
+        self._hold(bags)
         return self
 
     @classmethod
-    def _trusted(
-        cls,
-        keys: Iterable[str],
-        values: Array,
-        weights: Array | None,
-        offsets: Array,
-        strides: Iterable[int],
-        device: Device,
-    ) -> "KeyedJaggedTensor":
-        """No checks and no copies. `offsets` is contiguous, native int32 or int64."""
-        return cls._from_bags(
-            tuple(keys), tuple(strides), Bags(device, values, weights, None, offsets.view())
-        )
-
-    @classmethod
-    def from_lists(
-        cls, data: Mapping[str, Any], weights: Mapping[str, Any] | None = None
-    ) -> "KeyedJaggedTensor":
+    def from_lists(cls, data: lists.BagsByKey, weights: lists.BagsByKey | None = None) -> Self:
         """From `{key: [bag, ...]}`, and weights nested likewise. Keys left out of `weights` get ones."""
-        if type(data) is not dict and not isinstance(data, Mapping):
-            raise TypeError(f"from_lists takes a dict from key to a list of bags, got {type(data).__name__}")
-        keys = as_keys(data)
-        values, flat_weights, lengths = _lists.flatten(data, weights, keys)
-        strides = as_strides(len(keys), len(lengths), None)
-        return cls._from_bags(keys, strides, Bags(CPU, values, flat_weights, lengths, None))
+        return cls._of(*lists.flatten(data, weights))
 
     @classmethod
     def from_lengths_sync(
-        cls, keys: Iterable[str], values: Any, lengths: Any, weights: Any = None, **options: Any
-    ) -> "KeyedJaggedTensor":
+        cls,
+        keys: Iterable[str],
+        values: ArrayLike,
+        lengths: ArrayLike,
+        weights: ArrayLike | None = None,
+        **options: Any,
+    ) -> Self:
         """Construct from lengths, then `sync`."""
         return cls(keys, values, weights, lengths=lengths, **options).sync()
 
     @classmethod
     def from_offsets_sync(
-        cls, keys: Iterable[str], values: Any, offsets: Any, weights: Any = None, **options: Any
-    ) -> "KeyedJaggedTensor":
+        cls,
+        keys: Iterable[str],
+        values: ArrayLike,
+        offsets: ArrayLike,
+        weights: ArrayLike | None = None,
+        **options: Any,
+    ) -> Self:
         """Construct from offsets, then `sync`."""
         return cls(keys, values, weights, offsets=offsets, **options).sync()
 
     @classmethod
-    def from_jt_dict(cls, jt_dict: Mapping[str, JaggedTensor]) -> "KeyedJaggedTensor":
+    @follows_data
+    def from_jt_dict(cls, jt_dict: Mapping[str, JaggedTensor]) -> Self:
         """The inverse of `to_dict`. Tensors of different sizes give a batch size per key."""
-        return _by_key.from_jt_dict(cls, jt_dict)
+        for key, tensor in jt_dict.items():
+            if not isinstance(tensor, JaggedTensor):
+                raise TypeError(f"key {key!r} must hold a JaggedTensor, got {type(tensor).__name__}")
+        parts = [bags_of(tensor) for tensor in jt_dict.values()]
+        return cls._of(*by_key.from_parts(as_keys(jt_dict), parts)) if parts else cls([], []).sync()
+
+    @classmethod
+    def empty(
+        cls,
+        is_weighted: bool = False,
+        device: DeviceLike | None = None,
+        values_dtype: DTypeLike | None = None,
+        weights_dtype: DTypeLike | None = None,
+        lengths_dtype: DTypeLike = np.int32,
+    ) -> Self:
+        """No keys and no samples. Values and weights are float32 by default."""
+        bags = no_bags(is_weighted, values_dtype, weights_dtype, lengths_dtype)
+        return cls._of(layout_of((), ()), bags).to(device or CPU)
+
+    @classmethod
+    @follows_data
+    def empty_like(cls, kjt: "KeyedJaggedTensor", device: DeviceLike | None = None) -> Self:
+        """No keys, with the stride and dtypes of `kjt`. With a `device`, its bags there, holding zeros."""
+        layout = KeyLayout((), (), kjt.stride()) if device is None else kjt._layout
+        return cls._of(layout, blanked(kjt._bags, device is not None)).to(device or kjt._device)
+
+    def _state(self) -> State:
+        state = super()._state()
+        return layout_state(state.pop("_layout")) | state
+
+    def _restore(self, state: State) -> None:
+        self._layout = layout_from(state)
+        super()._restore(state)
 
     # Shape
 
     def keys(self) -> list[str]:
-        return list(self._keys)
+        """The keys, in the order of their bags."""
+        return list(self._layout.keys)
 
     def stride(self) -> int:
         """The number of samples: that of `inverse_indices` if any, else the most bags of any key."""
-        if self._inverse_indices is not None:
-            return self._inverse_indices.shape[1]
-        return max(self._strides, default=self._keyless_stride)
+        return self._layout.samples
 
     def stride_per_key(self) -> list[int]:
         """The number of bags that each key stores."""
-        return list(self._strides)
+        return list(self._layout.strides)
 
     def variable_stride_per_key(self) -> bool:
         """Whether keys may store other than one bag per sample."""
-        return self._variable or self._inverse_indices is not None or len(set(self._strides)) > 1
-
-    def _samples(self, purpose: str) -> int:
-        """The stride, for a call that needs to know which bags make up a sample."""
-        if self._inverse_indices is None and len(set(self._strides)) > 1:
-            sizes = dict(zip(self._keys, self._strides))
-            raise ValueError(f"{purpose} needs one batch size for all keys, or inverse_indices; got {sizes}")
-        return self.stride()
+        return self._layout.variable
 
     def inverse_indices(self) -> tuple[list[str], Array]:
         """The keys, and a `(keys, samples)` array. Raises ValueError if there is none."""
-        if self._inverse_indices is None:
+        if self._layout.inverse is None:
             raise ValueError("this KeyedJaggedTensor has no inverse_indices")
-        return self.keys(), self._inverse_indices
+        return self.keys(), self._layout.inverse
 
     def inverse_indices_or_none(self) -> tuple[list[str], Array] | None:
-        return None if self._inverse_indices is None else self.inverse_indices()
+        """`inverse_indices`, if there are any."""
+        return None if self._layout.inverse is None else self.inverse_indices()
 
-    def _key_bags(self) -> list[int]:
-        """The first bag of each key, and the total."""
-        return [0, *accumulate(self._strides)]
+    def size_in_bytes(self) -> int:
+        """The bytes of the values, weights and inverse indices, and of the lengths and offsets held now."""
+        return super().size_in_bytes() + getattr(self._layout.inverse, "nbytes", 0)
 
-    def _key_offsets(self) -> list[int]:
-        """`offset_per_key`. The host, where it costs no wait, leaves the public cache as it is."""
-        if self._offset_per_key is not None:
-            return self._offset_per_key
-        offsets, firsts = self.offsets(), self._key_bags()
-        if self._device is CPU:
-            return list(map(offsets.item, firsts))
-        self._offset_per_key = faults.read(offsets[self._device.put(np.array(firsts, INT64))], self._fault)
-        return self._offset_per_key
-
-    def sync(self) -> "KeyedJaggedTensor":
+    @follows_data
+    def sync(self) -> Self:
         """Compute and cache `length_per_key` and `offset_per_key`. On a device, that is one read."""
-        self._offset_per_key = self._key_offsets()
+        if self._layout.starts is None:
+            self._layout = self._layout._replace(
+                starts=by_key.read_starts(self._layout, self._with_offsets())
+            )
         return self
 
     def offset_per_key(self) -> list[int]:
         """Where each key's values start, and the total."""
-        return list(self.sync()._key_offsets())
+        return list(by_key.read_starts(self.sync()._layout, self._bags))
 
     def length_per_key(self) -> list[int]:
         """The number of values of each key."""
         return [end - start for start, end in pairwise(self.offset_per_key())]
 
     def offset_per_key_or_none(self) -> list[int] | None:
-        return None if self._offset_per_key is None else self.offset_per_key()
+        """`offset_per_key`, if it is cached."""
+        return None if self._layout.starts is None else list(self._layout.starts)
 
     def length_per_key_or_none(self) -> list[int] | None:
-        return None if self._offset_per_key is None else self.length_per_key()
+        """`length_per_key`, if it is cached."""
+        return self._layout.sizes()
 
     # By key
-
-    def _run(self, first: int, end: int, start: int, stop: int) -> Bags:
-        """Bags `first` to `end`, which hold values `start` to `stop`, as views."""
-        weights = None if self._weights is None else self._weights[start:stop]
-        return Bags(
-            self._device, self._values[start:stop], weights, self.lengths()[first:end], None, self._fault
-        )
 
     @overload
     def __getitem__(self, key: str) -> JaggedTensor: ...
 
     @overload
-    def __getitem__(self, key: slice) -> "KeyedJaggedTensor": ...
+    def __getitem__(self, key: slice | Array | list[int] | list[bool] | range) -> Self: ...
 
-    def __getitem__(self, key: str | slice) -> "JaggedTensor | KeyedJaggedTensor":
-        """The bags that a key stores, as views; or a slice of the samples, as a copy."""
-        if isinstance(key, slice):
-            return self.index_select(np.arange(*key.indices(self.stride())))
+    def __getitem__(self, key: str | slice | Array | list[int] | list[bool] | range) -> JaggedTensor | Self:
+        """A key's stored bags, as views; or a copy of the samples that a slice, list or mask selects."""
         if not isinstance(key, str):
-            raise TypeError(f"index with a key or a slice of samples, not {key!r}; see also index_select")
-        k = position_of(key, self._keys)
-        return JaggedTensor._from_bags(
-            self._run(*self._key_bags()[k : k + 2], *self.offset_per_key()[k : k + 2])
-        )
+            return self.index_select(select.subscript(key, self.stride(), "a key"))
+        k = look_up(key, self._layout.positions)
+        return jagged_tensor_of(by_key.views(self.sync()._layout, self._with_lengths(), k, k + 1))
 
     def __contains__(self, key: object) -> bool:
-        return key in self._keys
+        return isinstance(key, str) and key in self._layout.positions
 
     def to_dict(self) -> dict[str, JaggedTensor]:
         """`{key: self[key]}`."""
-        runs = zip(self._keys, pairwise(self._key_bags()), pairwise(self.offset_per_key()))
-        return {key: JaggedTensor._from_bags(self._run(*bags, *values)) for key, bags, values in runs}
+        layout, bags = self.sync()._layout, self._with_lengths()
+        return {
+            key: jagged_tensor_of(by_key.views(layout, bags, k, k + 1)) for k, key in enumerate(layout.keys)
+        }
 
+    @follows_data
     def to_lists(self) -> dict[str, list[list[Any]]]:
         """The stored values as `{key: [bag, ...]}`: the inverse of `from_lists`."""
-        bags = self._lists(self._values)
-        return {key: bags[first:end] for key, (first, end) in zip(self._keys, pairwise(self._key_bags()))}
+        bags, layout = as_lists(self._with_offsets()), self._layout
+        return {key: bags[first:end] for key, (first, end) in zip(layout.keys, pairwise(layout.firsts))}
 
-    def permute(self, indices: Any, *, permuted_lengths_sum: int | None = None) -> "KeyedJaggedTensor":
+    @follows_data
+    def permute(self, indices: ArrayLike, *, permuted_lengths_sum: int | None = None) -> Self:
         """A copy that holds the keys at `indices`, which may repeat or omit some.
 
         A device is read only if they do, and neither `length_per_key` nor the sum is known.
         """
-        return _by_key.permute(self, indices, as_size_or_none(permuted_lengths_sum, "permuted_lengths_sum"))
+        size, count = as_size_or_none(permuted_lengths_sum, "permuted_lengths_sum"), len(self._layout.keys)
+        rows = by_key.as_rows(indices, count)
+        if size is None and self._device is not CPU and sorted(rows) != list(range(count)):
+            self.sync()
+        return self._of(*by_key.permute(self._layout, self._complete(), rows, size))
 
-    def split(self, segments: Iterable[int]) -> list["KeyedJaggedTensor"]:
+    @follows_data
+    def split(self, segments: Iterable[int]) -> list[Self]:
         """Views of consecutive keys, `segments[i]` of them in part i."""
-        return _by_key.split(self, segments)
+        if len(cuts := by_key.as_cuts(segments, len(self._layout.keys))) == 1:
+            return [self]
+        layout, bags = self.sync()._layout, self._with_lengths()
+        return [self._of(layout.pick(range(*cut)), by_key.views(layout, bags, *cut)) for cut in cuts]
 
     @staticmethod
     def concat(kjt_list: Iterable["KeyedJaggedTensor"]) -> "KeyedJaggedTensor":
         """The keys of several batches of the same samples."""
-        return _by_key.concat(_by_key.as_batches(KeyedJaggedTensor, kjt_list))
+        return _joined(by_key.concat, _as_batches(kjt_list))
+
+    @follows_data
+    def with_weights(self, weights: ArrayLike | Mapping[str, ArrayLike | None] | None) -> Self:
+        """The same bags, not copied, with other weights: one for each stored value, or None for none.
+
+        A dict gives them by key, flat or with a row for each bag. Other keys keep theirs, or get ones.
+
+        >>> KeyedJaggedTensor.from_lists({"a": [[1, 2]], "b": [[3]]}).with_weights({"b": [0.5]}).weights()
+        array([1. , 1. , 0.5], dtype=float32)
+        """
+        if isinstance(weights, Mapping):
+            weights = by_key.merged_weights(self.sync()._layout, self._with_lengths(), weights)
+        elif weights is not None:
+            weights = as_weights(weights, len(self.values()), (1, 2)[: self.values().ndim])
+            weights = place(weights, self._device, "weights")
+        return self._of(self._layout, self._bags._replace(weights=weights))
 
     # By sample
 
+    @follows_data
     def index_select(
-        self, indices: Any, selected_lengths_sum: int | None = None, *, is_permutation: bool = False
-    ) -> "KeyedJaggedTensor":
-        """The samples `indices` of every key, in any order, repeats allowed.
+        self, indices: ArrayLike, selected_lengths_sum: int | None = None, *, is_permutation: bool = False
+    ) -> Self:
+        """The samples `indices` of every key, in any order, repeats allowed; or those where a mask is true.
 
-        A device is not read if `selected_lengths_sum` gives the result's number of values, or
+        Positions read no device if `selected_lengths_sum` gives the result's number of values, or
         `is_permutation` promises each sample once. The result stores a bag for every sample.
 
         >>> KeyedJaggedTensor.from_lists({"a": [[1, 2], [3]]}).index_select([1, 1, 0]).to_lists()
         {'a': [[3], [3], [1, 2]]}
         """
         size = as_size_or_none(selected_lengths_sum, "selected_lengths_sum")
-        return _by_sample.index_select(self, indices, size, is_permutation)
+        if is_permutation and size is None:
+            size = expanded_size(self)
+        return self._of(
+            *by_sample.index_select(self._layout, self._with_offsets(), indices, size, is_permutation)
+        )
 
+    @follows_data
     def batches(
-        self, batch_size: int, *, shuffle: bool = False, seed: Any = None
-    ) -> Iterator[tuple[np.ndarray, "KeyedJaggedTensor"]]:
+        self, batch_size: int, *, shuffle: bool = False, seed: int | np.random.Generator | None = None
+    ) -> Iterator[tuple[np.ndarray, Self]]:
         """One pass over the samples, as `(sample_indices, batch)`. The last batch may be smaller."""
-        return _by_sample.batches(self, batch_size, shuffle, seed)
+        step, samples = checked_integer(batch_size, "batch_size", 1), self._layout.common_samples("batches")
+        order = np.random.default_rng(seed).permutation(samples) if shuffle else np.arange(samples)
+        parts = (order[first : first + step] for first in range(0, samples, step))
+        if self._device is CPU:
+            return ((part, self.index_select(part)) for part in parts)
+        # One read now, instead of one for each batch.
+        sizes = np.array(by_sample.totals(self._layout, self._complete(), per_key=False), INT64)
+        return ((part, self.index_select(part, int(sizes[part].sum()))) for part in parts)
 
     @staticmethod
     def concat_batches(kjt_list: Iterable["KeyedJaggedTensor"]) -> "KeyedJaggedTensor":
         """The samples of several batches with the same keys."""
-        return _by_sample.concat_batches(_by_key.as_batches(KeyedJaggedTensor, kjt_list))
+        return _joined(by_sample.concat_batches, [part.expand() for part in _as_batches(kjt_list)])
 
-    def keep_last(
-        self, n: int | Mapping[str, int], kept_lengths_sum: int | None = None
-    ) -> "KeyedJaggedTensor":
+    @follows_data
+    def keep_last(self, n: int | Mapping[str, int], kept_lengths_sum: int | None = None) -> Self:
         """The last `n` values of each bag. A dict gives `n` by key, and leaves other keys whole."""
-        return _by_sample.keep_last(self, n, as_size_or_none(kept_lengths_sum, "kept_lengths_sum"))
+        size = as_size_or_none(kept_lengths_sum, "kept_lengths_sum")
+        return self._of(*by_sample.keep_last(self._layout, self._complete(), n, size))
 
-    def expand(self, expanded_lengths_sum: int | None = None) -> "KeyedJaggedTensor":
+    @follows_data
+    def expand(self, expanded_lengths_sum: int | None = None) -> Self:
         """The same batch with `inverse_indices` applied, so that every sample has bags of its own."""
-        if self._inverse_indices is None:
+        if self._layout.inverse is None:
             return self
-        return _by_sample.expand(self, as_size_or_none(expanded_lengths_sum, "expanded_lengths_sum"))
+        size = as_size_or_none(expanded_lengths_sum, "expanded_lengths_sum")
+        if size is None and self._device is not CPU:
+            size = expanded_size(self)
+        return self._of(*by_sample.expand(self._layout, self._with_offsets(), size))
 
     # Whole batch
 
-    def to(self, device: Any) -> "KeyedJaggedTensor":
-        """This batch on "cpu" or "cuda"."""
-        device = get_device(device)
-        if device is self._device:
+    @follows_data
+    def to(self, device: DeviceLike) -> Self:
+        """This batch on "cpu", "cuda" or a numbered GPU such as "cuda:1"."""
+        if (target := get_device(device)) is self._device:
             return self
-        moved = self._from_bags(self._keys, self._strides, self._moved(device), self.stride())
-        moved._offset_per_key, moved._variable = self._offset_per_key, self._variable
-        if self._inverse_indices is not None:
-            moved._inverse_indices = read_only(move(self._inverse_indices, device))
-            moved._expanded_per_key = (
-                _by_sample.expanded_per_key(self) if self._device is CPU else self._expanded_per_key
-            )
-        return moved
+        if self._device is CPU:
+            expanded_size(self)  # learnt here, it spares the device a read
+        bags, rows = moved(self._bags, target, self._layout.inverse)
+        return self._of(self._layout if rows is None else self._layout._replace(inverse=rows), bags)
 
-    def unwrap(self, index_dtype: Any = None) -> tuple[Array, Array]:
+    @follows_data
+    def unwrap(self, index_dtype: DTypeLike | None = None) -> tuple[Array, Array]:
         """The stored `(indices, offsets)` in one dtype: that of the values, unless given.
 
         A value or offset that does not fit raises OverflowError. Only narrowing reads a device.
         """
-        return unwrap(self._bags(), index_dtype, self._describe_bag)
+        return unwrap(flat(self, "unwrap")._with_offsets(), index_dtype, self._layout.describe)
 
-    def _describe_bag(self, bag: int) -> str:
-        firsts = self._key_bags()
-        k = bisect(firsts, bag) - 1
-        return f"key {self._keys[k]!r}, sample {bag - firsts[k]}"
-
+    @follows_data
     def _repr_html_(self) -> str:
-        return _html.keyed_jagged_tensor(self)
+        return html.keyed_jagged_tensor(self._layout, self._with_offsets())
 
+    @follows_data
     def __repr__(self) -> str:
-        if text := fault_text("KeyedJaggedTensor", self._fault, self._raise_fault):
+        layout, (_, values, weights, _, _, fault) = self._layout, self._bags
+        if text := fault_text("KeyedJaggedTensor", fault):
             return text
-        firsts = self._key_bags()
 
         def line(k: int) -> str:
-            offsets = self.offsets()[firsts[k] : firsts[k + 1] + 1]
-            weights = "" if self._weights is None else f" weights={bags_text(self._weights, offsets)},"
-            return f"    {self._keys[k]!r}: {bags_text(self._values, offsets)},{weights}"
+            offsets, edge = self.offsets()[layout.firsts[k] : layout.firsts[k + 1] + 1], 3 // values.ndim
+            weighted = "" if weights is None else f" weights={bags_text(weights, offsets, edge)},"
+            return f"    {quoted(layout.keys[k])}: {bags_text(values, offsets, edge)},{weighted}"
 
-        summary = f"stride={self.stride()}, dtype={self._values.dtype}, device={self.device()!r}"
-        if self.variable_stride_per_key():
-            summary += (
-                f", stride_per_key=[{', '.join(abridged(len(self._keys), lambda k: str(self._strides[k])))}]"
-            )
-        return "\n".join(["KeyedJaggedTensor({", *abridged(len(self._keys), line, 6), f"}}, {summary})"])
+        summary = f"stride={layout.samples}, dtype={values.dtype}, device={self.device()!r}"
+        if layout.variable:
+            strides = abridged(len(layout.keys), lambda k: str(layout.strides[k]))
+            summary += f", stride_per_key=[{', '.join(strides)}]"
+        return "\n".join(["KeyedJaggedTensor({", *abridged(len(layout.keys), line, 6), f"}}, {summary})"])
 
     # Other libraries. What comes in is on the host.
 
     @classmethod
     def from_arrow(
         cls,
-        table: Any,
+        table: object,
         *,
-        weights: Mapping[str, Any] | None = None,
-        encoders: _convert.Encoders | None = None,
-    ) -> "KeyedJaggedTensor":
+        weights: Mapping[str, object] | None = None,
+        encoders: convert.Encoders | None = None,
+    ) -> Self:
         """From an Arrow table, record batch or stream. Otherwise as `from_frame`."""
-        return cls(**_convert.from_columns(_convert.arrow_columns(table), weights, encoders))
+        return cls(**convert.from_columns(convert.arrow_columns(table), weights, encoders))
 
     @classmethod
     def from_frame(
         cls,
-        frame: Any,
+        frame: object,
         *,
-        weights: Mapping[str, Any] | None = None,
-        encoders: _convert.Encoders | None = None,
-    ) -> "KeyedJaggedTensor":
+        weights: Mapping[str, object] | None = None,
+        encoders: convert.Encoders | None = None,
+    ) -> Self:
         """From a pandas or Polars frame, Awkward records or a dict of columns: a key per column.
 
         A cell is an id or a list of ids; missing ones are left out. `weights[key]` is a column, or
         the name of one. `encoders[key]`, such as a Vocabulary, maps the key's raw ids to rows.
         """
-        return cls(**_convert.from_columns(_convert.frame_columns(frame), weights, encoders))
+        return cls(**convert.from_columns(convert.frame_columns(frame), weights, encoders))
 
     @classmethod
     def from_pairs(
         cls,
-        samples: Any,
-        ids: Any,
+        samples: object,
+        ids: object,
         *,
-        weights: Any = None,
+        weights: object = None,
         num_samples: int | None = None,
-        encoders: _convert.Encoders | None = None,
-    ) -> "KeyedJaggedTensor":
+        encoders: convert.Encoders | None = None,
+    ) -> Self:
         """From long format: line i adds `ids[key][i]`, with `weights[i]`, to sample `samples[i]`."""
-        return cls(**_convert.from_pairs(samples, ids, weights, num_samples, encoders))
+        return cls(**convert.from_pairs(samples, ids, weights, num_samples, encoders))
 
     @classmethod
     def from_padded(
-        cls, arrays: Mapping[str, Any], padding_value: float, *, weights: Mapping[str, Any] | None = None
-    ) -> "KeyedJaggedTensor":
+        cls,
+        arrays: Mapping[str, object],
+        padding_value: float,
+        *,
+        weights: Mapping[str, object] | None = None,
+    ) -> Self:
         """From `{key: 2-D ids}`, leaving out every cell that equals `padding_value`."""
-        return cls(**_convert.from_padded(arrays, padding_value, weights))
+        return cls(**convert.from_padded(arrays, padding_value, weights))
 
     @classmethod
-    def from_scipy(cls, matrices: Mapping[str, Any], *, weighted: bool = True) -> "KeyedJaggedTensor":
+    def from_scipy(cls, matrices: Mapping[str, object], *, weighted: bool = True) -> Self:
         """From `{key: sparse matrix}`: rows are samples, columns are ids and entries are weights."""
-        return cls(**_convert.from_scipy(matrices, weighted))
+        return cls(**convert.from_scipy(matrices, weighted))
 
     @classmethod
-    def from_torchrec(cls, kjt: Any) -> "KeyedJaggedTensor":
+    def from_torchrec(cls, kjt: "torchrec.KeyedJaggedTensor") -> Self:
         """From TorchRec's KeyedJaggedTensor, sharing the values and weights of one on the CPU."""
-        return cls(**_convert.from_torchrec(kjt))
+        return cls(**convert.from_torchrec(kjt))
 
-    def to_arrow(self) -> Any:
+    def to_arrow(self) -> "pyarrow.Table":
         """An Arrow table with a list column per key, and `<key>_weights` columns if weighted."""
-        return _convert.to_arrow(self.to(CPU).expand())
+        return convert.to_arrow(flat(self, "to_arrow").to(CPU).expand())
 
-    def to_scipy(self, num_columns: int | Mapping[str, int]) -> dict[str, Any]:
+    def to_scipy(self, num_columns: int | Mapping[str, int]) -> dict[str, "scipy.sparse.csr_array"]:
         """`{key: csr_array}` holding the weights, or ones. A dict of widths also selects the keys."""
-        return _convert.to_scipy(self.to(CPU).expand(), num_columns)
+        return convert.to_scipy(*records_of(flat(self, "to_scipy").to(CPU).expand().sync()), num_columns)
 
-    def to_torchrec(self) -> Any:
+    def to_torchrec(self) -> "torchrec.KeyedJaggedTensor":
         """TorchRec's KeyedJaggedTensor, on the CPU."""
-        return _convert.to_torchrec(self.to(CPU))
+        return convert.to_torchrec(*records_of(self.to(CPU)))
+
+    # What tbe reads until it takes a BatchView.
+    _keys = property(lambda self: self._layout.keys)
+    _strides = property(lambda self: self._layout.strides)
+    _inverse_indices = property(lambda self: self._layout.inverse)
+    _values = property(lambda self: self._bags.values)
+    _weights = property(lambda self: self._bags.weights)
+    _fault = property(lambda self: self._bags.fault)
+    _key_bags = property(lambda self: lambda: self._layout.firsts)
+    _key_offsets = offset_per_key
+    _raise_fault = staticmethod(faults.raise_fault)
+    _trusted = staticmethod(
+        lambda k, v, w, o, s, d: batch_of(layout_of(tuple(k), tuple(s)), Bags(d, v, w, None, o.view()))
+    )
+
+
+def batch_of(layout: KeyLayout, bags: Bags) -> KeyedJaggedTensor:
+    """No checks and no copies."""
+    return KeyedJaggedTensor._of(layout, bags)
+
+
+def records_of(batch: KeyedJaggedTensor) -> Keyed:
+    """A batch's layout, and its bags with offsets."""
+    return batch._layout, batch._with_offsets()
+
+
+@follows_data
+def expanded_size(batch: KeyedJaggedTensor) -> int:
+    """The number of values once inverse indices are applied. A device is read at most once per batch."""
+    layout = batch._layout
+    if layout.inverse is None:
+        return len(batch.values())
+    if (sizes := layout.expanded) is None:
+        sizes = tuple(by_sample.totals(*records_of(batch), per_key=True))
+        batch._layout = layout._replace(expanded=sizes)
+    return sum(sizes)
+
+
+def flat(batch: KeyedJaggedTensor, purpose: str) -> KeyedJaggedTensor:
+    """`batch`, if each of its values and weights is one number."""
+    for array in batch._bags[1:3]:
+        if array is not None and array.ndim != 1:
+            raise ValueError(
+                f"{purpose} needs 1-D values and weights, but the batch holds shape {array.shape}"
+            )
+    return batch
+
+
+def _as_batches(given: Iterable[KeyedJaggedTensor]) -> list[KeyedJaggedTensor]:
+    parts = [] if isinstance(given, KeyedJaggedTensor) else list(given)
+    if isinstance(given, KeyedJaggedTensor) or not all(isinstance(part, KeyedJaggedTensor) for part in parts):
+        raise TypeError("expected a list of KeyedJaggedTensors")
+    if not parts:
+        raise ValueError("at least one KeyedJaggedTensor is needed")
+    return parts
+
+
+@follows_data
+def _joined(join: Callable[[list[Keyed]], Keyed], parts: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
+    return parts[0]._of(*join([(part._layout, part._with_lengths()) for part in parts]))

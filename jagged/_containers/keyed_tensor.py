@@ -1,20 +1,27 @@
-"""A dense array with named column blocks."""
+"""A dense array with named blocks."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jagged._arguments import as_keys, as_numbers, as_size, position_of
-from jagged._containers import html as _html
-from jagged._containers.printing import abridged
-from jagged.backend.devices import CPU, common_device, device_of, get_device, move, to_host
+from jagged._arguments import ArrayLike, DeviceLike, as_keys, as_numbers, checked_integer
+from jagged._containers import html
+from jagged._containers.key_layout import look_up
+from jagged._containers.printing import abridged, quoted
+from jagged._containers.state import State, Stateful, derived
+from jagged.backend.devices import CPU, common_device, device_of, follows_data, get_device, move, to_host
 from jagged.backend.dtypes import Array
 
+_NDIMS = (1, 2, 3)
 
-class KeyedTensor:
+
+class KeyedTensor(Stateful):
     """A `(samples, sum of length_per_key)` array in which each key owns a block of columns.
+
+    With another `key_dim` the blocks lie along that axis, and the array has one to three axes.
 
     >>> pooled = KeyedTensor(["user", "item"], [1, 2], [[1, 2, 3], [4, 5, 6]])
     >>> pooled["item"]
@@ -22,38 +29,59 @@ class KeyedTensor:
            [5, 6]])
     """
 
-    def __init__(self, keys: Iterable[str], length_per_key: Iterable[int], values: Any) -> None:
+    _key_dim = 1
+
+    @follows_data
+    def __init__(
+        self, keys: Iterable[str], length_per_key: Iterable[int], values: ArrayLike, key_dim: int = 1
+    ) -> None:
         self._keys = as_keys(keys)
-        self._length_per_key = tuple(as_size(length, "each of length_per_key") for length in length_per_key)
-        self._values = as_numbers(values, "values", (2,))
+        self._length_per_key = tuple(checked_integer(n, "each of length_per_key") for n in length_per_key)
+        self._values, self._key_dim = _with_axis(values, "values", key_dim)
+        self._device = device_of(self._values)
         if len(self._keys) != len(self._length_per_key):
             raise ValueError(
                 f"length_per_key has {len(self._length_per_key)} entries for {len(self._keys)} keys"
             )
-        if sum(self._length_per_key) != self._values.shape[1]:
+        if sum(self._length_per_key) != (found := self._values.shape[self._key_dim]):
+            along = "columns" if self._key_dim == 1 else f"entries along axis {self._key_dim}"
             raise ValueError(
-                f"length_per_key sums to {sum(self._length_per_key)}, "
-                f"but values has {self._values.shape[1]} columns"
+                f"length_per_key sums to {sum(self._length_per_key)}, but values has {found} {along}"
             )
 
     @classmethod
-    def _trusted(cls, keys: tuple[str, ...], length_per_key: tuple[int, ...], values: Array) -> "KeyedTensor":
-        self = cls.__new__(cls)
-        self._keys, self._length_per_key, self._values = keys, length_per_key, values
-        return self
+    @follows_data
+    def from_tensor_list(
+        cls, keys: Iterable[str], tensors: Sequence[ArrayLike], key_dim: int = 1, cat_dim: int | None = None
+    ) -> Self:
+        """One array per key, joined along `key_dim`. TorchRec's `cat_dim` can only repeat that."""
+        if cat_dim not in (None, key_dim):
+            raise ValueError(f"blocks are joined along key_dim, which is {key_dim}, but cat_dim is {cat_dim}")
+        blocks = [_with_axis(tensor, "each tensor", key_dim)[0] for tensor in tensors]
+        return cls(keys, [block.shape[key_dim] for block in blocks], _side_by_side(blocks, key_dim), key_dim)
 
-    @classmethod
-    def from_tensor_list(cls, keys: Iterable[str], tensors: Sequence[Any]) -> "KeyedTensor":
-        """One `(samples, dim)` array per key, side by side."""
-        blocks = [as_numbers(tensor, "each tensor", (2,)) for tensor in tensors]
-        return cls(keys, [block.shape[1] for block in blocks], _side_by_side(blocks))
+    @derived
+    def _blocks(self) -> dict[str, tuple[slice, ...]]:
+        """Each key's index into the values. The last of repeated keys wins."""
+        before = (slice(None),) * self._key_dim
+        return {
+            key: (*before, slice(*span)) for key, span in zip(self._keys, pairwise(self.offset_per_key()))
+        }
+
+    def _state(self) -> State:
+        return {name: item for name, item in super()._state().items() if name != "_blocks"}
 
     def keys(self) -> list[str]:
+        """The keys, in the order of their blocks."""
         return list(self._keys)
 
     def values(self) -> Array:
         """The whole array."""
         return self._values
+
+    def key_dim(self) -> int:
+        """The axis along which the blocks lie."""
+        return self._key_dim
 
     def length_per_key(self) -> list[int]:
         """The columns of each key."""
@@ -63,28 +91,29 @@ class KeyedTensor:
         """The first column of each key, and the total."""
         return [0, *accumulate(self._length_per_key)]
 
-    def device(self) -> str:
-        """Where the array is: "cpu" or "cuda"."""
-        return device_of(self._values).name
+    def size_in_bytes(self) -> int:
+        """The bytes of the array."""
+        return self._values.nbytes
 
     def __getitem__(self, key: str) -> Array:
-        position = position_of(key, self._keys)
-        first = sum(self._length_per_key[:position])
-        return self._values[:, first : first + self._length_per_key[position]]
+        return self._values[look_up(key, self._blocks)]
 
     def __contains__(self, key: object) -> bool:
-        return key in self._keys
+        return isinstance(key, str) and key in self._blocks
 
     def to_dict(self) -> dict[str, Array]:
-        """A view of each key's columns."""
-        spans = pairwise(self.offset_per_key())
-        return {key: self._values[:, first:end] for key, (first, end) in zip(self._keys, spans)}
+        """A view of each key's block."""
+        return {key: self._values[block] for key, block in self._blocks.items()}
 
-    def to(self, device: Any) -> "KeyedTensor":
-        """This tensor on "cpu" or "cuda"."""
-        return self._trusted(self._keys, self._length_per_key, move(self._values, get_device(device)))
+    @follows_data
+    def to(self, device: DeviceLike) -> Self:
+        """This tensor on "cpu", "cuda" or a numbered GPU such as "cuda:1"."""
+        twin, target = self.__copy__(), get_device(device)
+        twin._values, twin._device = move(self._values, target), target
+        return twin
 
     @staticmethod
+    @follows_data
     def regroup(keyed_tensors: Sequence["KeyedTensor"], groups: Sequence[Sequence[str]]) -> list[Array]:
         """One new array per group, holding the named blocks in order. Keys may repeat.
 
@@ -92,14 +121,13 @@ class KeyedTensor:
         >>> KeyedTensor.regroup([pooled], [["b", "a"], ["a"]])
         [array([[2, 3, 1]]), array([[1]])]
         """
+        axis, *others = sorted({tensor._key_dim for tensor in keyed_tensors}) or [1]
+        if others:
+            raise ValueError(f"the tensors must have one key_dim, got {[axis, *others]}")
         blocks = {key: block for tensor in keyed_tensors for key, block in tensor.to_dict().items()}
-        named = [as_keys(group) for group in groups]
-        for group in named:
-            for key in group:
-                if key not in blocks:
-                    raise KeyError(f"no key {key!r}; the keys are {list(blocks)}")
-        nothing = [tensor._values[:, :0] for tensor in keyed_tensors[:1]]
-        return [_side_by_side([blocks[key] for key in group] or nothing) for group in named]
+        nothing = [tensor._values[(slice(None),) * axis + (slice(0),)] for tensor in keyed_tensors[:1]]
+        chosen = [[look_up(key, blocks) for key in as_keys(group)] or nothing for group in groups]
+        return [_side_by_side(group, axis) for group in chosen]
 
     @staticmethod
     def regroup_as_dict(
@@ -110,37 +138,67 @@ class KeyedTensor:
             raise ValueError(f"there are {len(keys)} keys for {len(groups)} groups")
         return dict(zip(keys, KeyedTensor.regroup(keyed_tensors, groups)))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if device_of(self._values) is not CPU:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if self._device is not CPU:
             raise TypeError("this KeyedTensor is on cuda; bring it to NumPy with .to('cpu')")
         return np.array(self._values, dtype, copy=copy)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    @follows_data
+    def __dlpack__(self, **options: Any) -> object:
         return self._values.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._values.__dlpack_device__()
 
-    def _repr_html_(self) -> str:
-        return _html.keyed_tensor(self)
+    @follows_data
+    def _repr_html_(self) -> str | None:
+        is_table = (self._values.ndim, self._key_dim) == (2, 1)
+        return html.keyed_tensor(self._keys, self.offset_per_key(), self._values) if is_table else None
 
+    @follows_data
     def __repr__(self) -> str:
-        offsets = self.offset_per_key()
+        offsets, before = self.offset_per_key(), (slice(None),) * self._key_dim
 
-        def line(i: int) -> str:
-            start = f"    {self._keys[i]!r}: "
-            block = to_host(self._values[:, offsets[i] : offsets[i + 1]])
+        def line(k: int) -> str:
+            start = f"    {quoted(self._keys[k])}: "
+            block = to_host(self._values[(*before, slice(offsets[k], offsets[k + 1]))])
             text = np.array2string(block, 110, 4, separator=", ", prefix=start, threshold=48, edgeitems=2)
             return f"{start}{text},"
 
         summary = f"shape={self._values.shape}, dtype={self._values.dtype}, device={self.device()!r}"
+        summary += "" if self._key_dim == 1 else f", key_dim={self._key_dim}"
         return "\n".join(["KeyedTensor({", *abridged(len(self._keys), line), f"}}, {summary})"])
 
+    _trusted = staticmethod(
+        lambda *parts: trusted_keyed_tensor(*parts)
+    )  # until tbe takes it from jagged.internal
 
-def _side_by_side(blocks: list[Array]) -> Array:
+
+def trusted_keyed_tensor(keys: tuple[str, ...], dims: tuple[int, ...], values: Array) -> KeyedTensor:
+    """No checks and no copies."""
+    tensor = KeyedTensor.__new__(KeyedTensor)
+    tensor._keys, tensor._length_per_key, tensor._values, tensor._device = (
+        keys,
+        dims,
+        values,
+        device_of(values),
+    )
+    return tensor
+
+
+def _with_axis(data: ArrayLike, name: str, key_dim: int) -> tuple[Array, int]:
+    """`data` as an array that has the axis `key_dim`, and that axis counted from the front."""
+    axis = checked_integer(key_dim, "key_dim", -len(_NDIMS), len(_NDIMS) - 1)
+    array = as_numbers(data, name, _NDIMS[max(axis, ~axis) :])
+    return array, axis % array.ndim
+
+
+def _side_by_side(blocks: list[Array], axis: int) -> Array:
     if not blocks:
         raise ValueError("at least one tensor is needed")
     device = common_device(**{f"tensor {i}": block for i, block in enumerate(blocks)})
-    if len(sizes := {len(block) for block in blocks}) > 1:
-        raise ValueError(f"the tensors must have the same number of samples, got {sorted(sizes)}")
-    return device.xp.concatenate(blocks, axis=1)
+    if len(rest := {block.shape[:axis] + block.shape[axis:][1:] for block in blocks}) > 1:
+        raise ValueError(
+            f"the tensors must have the same number of samples, but beside key_dim they have {sorted(rest)}"
+        )
+    return device.xp.concatenate(blocks, axis=axis)

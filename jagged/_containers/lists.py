@@ -1,17 +1,22 @@
 """Flattening nested Python lists."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sized
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from jagged._arguments import as_array, is_number
+from jagged._arguments import as_array, as_keys, is_number
+from jagged._containers.key_layout import KeyLayout
+from jagged._containers.printing import listed
+from jagged._ops.layout import Bags
+from jagged.backend.devices import CPU
 
+BagsByKey = Mapping[str, Iterable[Sized]]
 _NUMBERS = (int, float, complex)
 
 
-def _bags_of(data: Mapping[str, Any], keys: tuple[str, ...], name: str) -> tuple[list[Any], list[int]]:
+def _bags_of(data: BagsByKey, keys: tuple[str, ...], name: str) -> tuple[list[Any], list[int]]:
     """The bags of all keys, and their lengths."""
     bags: list[Any] = []
     stride = None
@@ -73,21 +78,29 @@ def _numbers(bags: list[Any], keys: tuple[str, ...], name: str) -> np.ndarray:
     return array
 
 
-def flatten(
-    data: Mapping[str, Any], weights: Mapping[str, Any] | None, keys: tuple[str, ...]
-) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-    """The values, float32 weights and lengths of `{key: [bag, ...]}`. Keys without weights get ones."""
+def flatten(data: BagsByKey, weights: BagsByKey | None) -> tuple[KeyLayout, Bags]:
+    """The batch that `{key: [bag, ...]}` spells. Weights become float32, and keys without any get ones."""
+    if type(data) is not dict and not isinstance(data, Mapping):
+        raise TypeError(f"from_lists takes a dict from key to a list of bags, got {type(data).__name__}")
+    keys = as_keys(data)
     bags, lengths = _bags_of(data, keys, "values")
     values = _numbers(bags, keys, "values")
     if values.dtype.kind == "f":
         _refuse_rounded_integers(bags, keys)
-    if weights is None:
-        return values, None, np.array(lengths, np.int64)
+    stride = len(bags) // len(keys) if keys else 0
+    flat = None if weights is None else _weights(weights, keys, stride, lengths)
+    return KeyLayout(keys, (stride,) * len(keys), stride), Bags(
+        CPU, values, flat, np.array(lengths, np.int64), None
+    )
+
+
+def _weights(weights: BagsByKey, keys: tuple[str, ...], stride: int, lengths: list[int]) -> np.ndarray:
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a dict of lists like the values, got {type(weights).__name__}")
-    if unknown := [key for key in weights if key not in data]:
-        raise ValueError(f"weights has the key {unknown[0]!r}, but the values have only {list(keys)}")
-    stride = len(bags) // max(1, len(keys))
+    if unknown := weights.keys() - keys:
+        raise ValueError(
+            f"weights has the key {min(unknown, key=str)!r}, but the values have only {listed(keys)}"
+        )
     weight_bags: list[Any] = []
     for row, key in enumerate(keys):
         expected = lengths[row * stride : (row + 1) * stride]
@@ -103,7 +116,7 @@ def flatten(
                 f"key {key!r}, sample {sample} has {expected[sample]} values but {found[sample]} weights"
             )
         weight_bags += own
-    return values, _numbers(weight_bags, keys, "weights").astype(np.float32), np.array(lengths, np.int64)
+    return _numbers(weight_bags, keys, "weights").astype(np.float32)
 
 
 def _refuse_rounded_integers(bags: list[Any], keys: tuple[str, ...]) -> None:

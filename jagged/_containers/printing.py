@@ -1,7 +1,8 @@
 """Reprs that show data, within a size limit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from jagged._ops import faults
 from jagged.backend.devices import to_host
 from jagged.backend.dtypes import Array
 
@@ -15,6 +16,11 @@ def printable(text: str, most: int = _LONGEST) -> str:
     return shown if len(shown) <= most else f"{shown[:most]}..."
 
 
+def quoted(text: str) -> str:
+    """The same in quotes."""
+    return printable(repr(text[: _LONGEST + 1]), _LONGEST + 2)
+
+
 def abridged(count: int, show: Callable[[int], str], edge: int = _EDGE) -> list[str]:
     """`show(i)` for all items, or for those at both ends."""
     if count <= 2 * edge + 2:
@@ -22,27 +28,29 @@ def abridged(count: int, show: Callable[[int], str], edge: int = _EDGE) -> list[
     return [*map(show, range(edge)), "...", *map(show, range(count - edge, count))]
 
 
-def _nested(array: Array) -> str:
+def listed(keys: Sequence[str]) -> str:
+    """Keys for a message."""
+    return f"[{', '.join(abridged(len(keys), lambda k: quoted(keys[k]), 15))}]"
+
+
+def _nested(array: Array, edge: int) -> str:
     if not array.ndim:
         return str(array)
-    return f"[{', '.join(abridged(len(array), lambda i: _nested(array[i])))}]"
+    return f"[{', '.join(abridged(len(array), lambda i: _nested(array[i], edge), edge))}]"
 
 
-def bags_text(array: Array, offsets: Array) -> str:
+def bags_text(array: Array, offsets: Array, edge: int = _EDGE) -> str:
     """The bags that `offsets` cuts from `array`. Only those shown are read from a device."""
 
     def bag(i: int) -> str:
         start, end = to_host(offsets[i : i + 2]).tolist()
-        return _nested(to_host(array[start:end]))
+        return _nested(to_host(array[start:end]), edge)
 
-    return f"[{', '.join(abridged(len(offsets) - 1, bag))}]"
+    return f"[{', '.join(abridged(len(offsets) - 1, bag, edge))}]"
 
 
-def fault_text(name: str, fault: Array | None, raise_fault: Callable[[int], None]) -> str | None:
+def fault_text(name: str, fault: Array | None) -> str | None:
     """What to print in place of data that its flag marks as wrong. A repr should not raise."""
     if fault is not None and (code := int(to_host(fault)[0])):
-        try:
-            raise_fault(code)
-        except (ValueError, IndexError) as error:
-            return f"{name}(<invalid: {error}>)"
+        return f"{name}(<invalid: {faults.error_of(code)}>)"
     return None

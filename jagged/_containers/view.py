@@ -1,20 +1,21 @@
 """Containers as `tbe` sees them: a typed view to read, and constructors that check nothing."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from jagged._arguments import ArrayLike, as_array, as_integers, as_keys, place, shared_device
-from jagged._containers import by_sample
-from jagged._containers.convert import torchrec
-from jagged._containers.jagged_tensor import JaggedTensor
-from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor
-from jagged._containers.keyed_tensor import KeyedTensor
-from jagged._ops import rearrange
-from jagged._ops.layout import Bags
+from jagged._containers import by_key, convert
+from jagged._containers.container import bags_of
+from jagged._containers.jagged_tensor import JaggedTensor, jagged_tensor_of
+from jagged._containers.key_layout import layout_of
+from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor, batch_of, flat, records_of
+from jagged._ops.layout import Bags, offsets_of
 from jagged.backend.devices import Device, follows_data
 from jagged.backend.dtypes import FLOAT32, INT64, Array
+
+if TYPE_CHECKING:
+    import torch
+    import torchrec
 
 BatchLike: TypeAlias = KeyedJaggedTensor | Mapping[str, JaggedTensor | ArrayLike]
 
@@ -34,18 +35,15 @@ class BatchView(NamedTuple):
 
 
 def view_of(batch: KeyedJaggedTensor) -> BatchView:
-    arrays = batch._values, batch._weights, batch.offsets(), batch._inverse_indices, batch._fault
-    return BatchView(batch._device, batch._keys, batch._strides, batch.stride(), *arrays)
+    (keys, strides, samples, _, _, inverse, _), bags = records_of(batch)
+    return BatchView(
+        bags.device, keys, strides, samples, bags.values, bags.weights, offsets_of(bags), inverse, bags.fault
+    )
 
 
 def key_offsets(batch: KeyedJaggedTensor) -> list[int]:
     """Where each key's stored values start, and the total. A device is read at most once per batch."""
-    return batch._key_offsets()
-
-
-def expanded_size(batch: KeyedJaggedTensor) -> int:
-    """The number of values once inverse indices are applied."""
-    return len(batch._values) if batch._inverse_indices is None else sum(by_sample.expanded_per_key(batch))
+    return batch.offset_per_key()
 
 
 def trusted_batch(
@@ -57,28 +55,28 @@ def trusted_batch(
     device: Device,
 ) -> KeyedJaggedTensor:
     """No checks and no copies. `offsets` is contiguous, native int32 or int64."""
-    return KeyedJaggedTensor._trusted(keys, values, weights, offsets, strides, device)
-
-
-def trusted_keyed_tensor(keys: tuple[str, ...], dims: tuple[int, ...], values: Array) -> KeyedTensor:
-    return KeyedTensor._trusted(keys, dims, values)
+    return batch_of(
+        layout_of(tuple(keys), tuple(strides)), Bags(device, values, weights, None, offsets.view())
+    )
 
 
 def trusted_jagged_tensor(
     device: Device, values: Array, lengths: Array, fault: Array | None = None
 ) -> JaggedTensor:
-    return JaggedTensor._from_bags(Bags(device, values, None, lengths.view(), None, fault))
+    return jagged_tensor_of(Bags(device, values, None, lengths.view(), None, fault))
 
 
-def from_torchrec(kjt: object, to_array: Callable[[Any], Array]) -> KeyedJaggedTensor:
+def from_torchrec(
+    kjt: "torchrec.KeyedJaggedTensor", to_array: Callable[["torch.Tensor"], Array]
+) -> KeyedJaggedTensor:
     """TorchRec's batch, with each tensor converted by `to_array`."""
-    return KeyedJaggedTensor(**torchrec.from_torchrec(kjt, to_array))
+    return KeyedJaggedTensor(**convert.from_torchrec(kjt, to_array))
 
 
 def as_batch(data: BatchLike, needed: Collection[str] | None = None) -> KeyedJaggedTensor:
     """A batch as it is, or one made of the `needed` keys of a dict of ids. Reads no device."""
     if isinstance(data, KeyedJaggedTensor):
-        return data
+        return flat(data, "a lookup")
     if not isinstance(data, Mapping):
         raise TypeError(
             "the batch must be a jagged.KeyedJaggedTensor, or a dict of ids by feature, "
@@ -99,16 +97,13 @@ def _from_dict(data: dict[str, JaggedTensor | ArrayLike]) -> KeyedJaggedTensor:
             part._replace(weights=device.xp.ones(len(part.values), FLOAT32)) if part.weights is None else part
             for part in parts
         ]
-    strides = tuple(len(part.lengths) for part in parts)
-    batch = KeyedJaggedTensor._from_bags(tuple(data), strides, rearrange.join(parts))
-    batch._offset_per_key = [0, *np.cumsum([len(part.values) for part in parts]).tolist()]
-    return batch
+    return flat(batch_of(*by_key.from_parts(tuple(data), parts)), "a lookup")
 
 
 def _bags_of(key: str, ids: JaggedTensor | ArrayLike, device: Device) -> Bags:
     name = f"the ids of key {key!r}"
     if isinstance(ids, JaggedTensor):
-        return ids._bags_with_lengths(offsets=False)._replace(values=as_integers(ids.values(), name))
+        return bags_of(ids)._replace(values=as_integers(ids.values(), name))
     array = as_array(ids, name)
     if array.ndim not in (1, 2):
         raise ValueError(f"{name} must be 1-D, 2-D or a JaggedTensor, got shape {array.shape}")

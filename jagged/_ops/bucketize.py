@@ -2,16 +2,29 @@
 
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jagged._arguments import as_array, as_integers, as_size, as_strides, as_weights, place, shared_device
+from jagged._arguments import (
+    ArrayLike,
+    as_array,
+    as_integers,
+    as_strides,
+    as_weights,
+    checked_integer,
+    place,
+    shared_device,
+)
 from jagged._ops.copying import scan, words
 from jagged._ops.layout import check_lengths, span
-from jagged.backend.devices import CPU, device_of
+from jagged.backend.devices import CPU, device_of, follows_data
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import inline, item_kernel
+from jagged.pickling import blank
+
+# Each key's first bag, its block size or boundaries, whether they are boundaries, and the number of buckets.
+Routing = tuple[Array, Array, int, int]
 
 
 class Bucketized(NamedTuple):
@@ -23,9 +36,12 @@ class Bucketized(NamedTuple):
     positions: Array | None  # of each output id, within the bag that it came from
     unbucketize_permute: Array | None  # where each input id went
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return blank, ("jagged:Bucketized", *self)
+
 
 @inline
-def _last_at_most(ascending: Array, first: int, count: int, value: Any) -> int:
+def _last_at_most(ascending: Array, first: int, count: int, value: int | np.integer) -> int:
     """The last i below `count` with `ascending[first + i] <= value`; the first entry is 0."""
     low, high = 0, count
     while high - low > 1:
@@ -38,7 +54,9 @@ def _last_at_most(ascending: Array, first: int, count: int, value: Any) -> int:
 
 
 @inline
-def _route(raw: Any, key: int, blocks: Array, uneven: int, buckets: int) -> tuple[Any, Any]:
+def _route(
+    raw: np.unsignedinteger, key: int, blocks: Array, uneven: int, buckets: int
+) -> tuple[np.int64, np.uint64]:
     """An id's bucket, and its number there. All is unsigned, so no product or sign can go wrong."""
     x, count = np.uint64(raw), np.uint64(buckets)
     if uneven:
@@ -53,7 +71,9 @@ def _route(raw: Any, key: int, blocks: Array, uneven: int, buckets: int) -> tupl
 
 
 @item_kernel
-def _count(bag: int, lane: int, lanes: int, ids: Array, offsets: Array, routing: Any, counts: Array) -> None:
+def _count(
+    bag: int, lane: int, lanes: int, ids: Array, offsets: Array, routing: Routing, counts: Array
+) -> None:
     firsts, blocks, uneven, buckets = routing
     key, bags = _last_at_most(firsts, 0, len(firsts), bag), len(offsets) - 1
     start, end = span(offsets, bag, len(ids))
@@ -68,7 +88,7 @@ def _scatter(
     lanes: int,
     ids: Array,
     offsets: Array,
-    routing: Any,
+    routing: Routing,
     cursors: Array,
     keep: int,
     out: Array,
@@ -98,7 +118,7 @@ def _follow(
         out[int(destinations[i]) * width + word] = source[i * width + word]
 
 
-def _as_blocks(block_sizes: Any, buckets: int) -> np.ndarray:
+def _as_blocks(block_sizes: ArrayLike, buckets: int) -> np.ndarray:
     blocks = as_array(block_sizes, "block_sizes")
     if device_of(blocks) is not CPU:
         raise ValueError("block_sizes must be on the host: pass a list or a NumPy array")
@@ -113,12 +133,13 @@ def _as_blocks(block_sizes: Any, buckets: int) -> np.ndarray:
     return blocks
 
 
+@follows_data
 def block_bucketize(
-    lengths: Any,
-    indices: Any,
-    block_sizes: Any,
+    lengths: ArrayLike,
+    indices: ArrayLike,
+    block_sizes: ArrayLike,
     num_buckets: int,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     *,
     stride_per_key: Iterable[int] | None = None,
     keep_original_indices: bool = False,
@@ -135,7 +156,7 @@ def block_bucketize(
     (array([1, 1, 2, 1]), array([1, 2, 2, 6, 0]))
     """
     device = shared_device(lengths=lengths, indices=indices, weights=weights)
-    buckets = as_size(num_buckets, "num_buckets", 1)
+    buckets = checked_integer(num_buckets, "num_buckets", 1)
     blocks = _as_blocks(block_sizes, buckets)
     lengths, ids = as_integers(lengths, "lengths"), as_array(indices, "indices")
     if ids.dtype.kind != "u" or ids.itemsize < 4 or ids.ndim != 1:

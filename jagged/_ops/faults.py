@@ -38,9 +38,13 @@ def report(fault: Array, code: int) -> None:
         fault[0] = code
 
 
-def raise_fault(code: int) -> NoReturn:
+def error_of(code: int) -> Exception:
     kind, message = _ERRORS.get(int(code), _ERRORS[MALFORMED])
-    raise kind(message)
+    return kind(message)
+
+
+def raise_fault(code: int) -> NoReturn:
+    raise error_of(code)
 
 
 def new_fault(device: Device, inherited: Array | None = None) -> Array:

@@ -1,14 +1,15 @@
 """Index select on bare arrays, and its gradient."""
 
 import math
-from typing import Any
 
 from jagged._arguments import (
+    ArrayLike,
+    as_array,
     as_integers,
     as_numbers,
-    as_size,
     as_size_or_none,
     as_weights,
+    checked_integer,
     place,
     shared_device,
 )
@@ -17,12 +18,14 @@ from jagged._ops.copying import scan
 from jagged._ops.layout import Bags
 from jagged._ops.segments import sum_dtype, sum_result
 from jagged._ops.select import as_samples, locate, select
-from jagged.backend.devices import CPU, Device, device_of
+from jagged.backend.devices import CPU, Device, device_of, follows_data
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import item_kernel, lanes_for
 
 
-def _layout(device: Device, lengths: Any, offsets: Any, total: int | None) -> tuple[Array | None, Array]:
+def _layout(
+    device: Device, lengths: ArrayLike | None, offsets: ArrayLike | None, total: int | None
+) -> tuple[Array | None, Array]:
     """Lengths and offsets on `device`.
 
     Given offsets, only their ends are checked here, and the selected bags by the kernel:
@@ -45,21 +48,22 @@ def _layout(device: Device, lengths: Any, offsets: Any, total: int | None) -> tu
     return None if lengths is None else place(lengths, device, "lengths"), place(offsets, device, "offsets")
 
 
-def _shape(offsets: Array, batch_size: Any) -> tuple[int, int]:
+def _shape(offsets: Array, batch_size: int) -> tuple[int, int]:
     """Keys and samples."""
-    stride, bags = as_size(batch_size, "batch_size"), len(offsets) - 1
+    stride, bags = checked_integer(batch_size, "batch_size"), len(offsets) - 1
     if bags % stride if stride else bags:
         raise ValueError(f"there are {bags} bags, which is not a multiple of batch_size {stride}")
     return bags // max(stride, 1), stride
 
 
+@follows_data
 def keyed_jagged_index_select(
-    values: Any,
-    lengths: Any,
-    offsets: Any,
-    indices: Any,
+    values: ArrayLike,
+    lengths: ArrayLike | None,
+    offsets: ArrayLike | None,
+    indices: ArrayLike,
     batch_size: int,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     selected_lengths_sum: int | None = None,
 ) -> tuple[Array, Array, Array | None]:
     """The samples `indices` of every key, as `(values, lengths, weights or None)`.
@@ -111,8 +115,14 @@ def _add_back(
         place += 1
 
 
+@follows_data
 def keyed_jagged_index_select_backward(
-    grad: Any, lengths: Any, offsets: Any, indices: Any, batch_size: int, num_values: int | None = None
+    grad: ArrayLike,
+    lengths: ArrayLike | None,
+    offsets: ArrayLike | None,
+    indices: ArrayLike,
+    batch_size: int,
+    num_values: int | None = None,
 ) -> Array:
     """The gradient of `keyed_jagged_index_select` with respect to its values, or to its weights.
 
@@ -144,21 +154,23 @@ def keyed_jagged_index_select_backward(
     return sum_result(out, grad.dtype)
 
 
+@follows_data
 def jagged_index_select(
-    values: Any, lengths: Any, indices: Any, selected_lengths_sum: int | None = None
+    values: ArrayLike, lengths: ArrayLike, indices: ArrayLike, selected_lengths_sum: int | None = None
 ) -> tuple[Array, Array]:
     """The bags `indices` of 1-D or `(N, D)` values, as `(values, lengths)`.
 
     >>> jagged_index_select([[1, 2], [3, 4], [5, 6]], [2, 1], [1])
     (array([[5, 6]]), array([1]))
     """
-    return keyed_jagged_index_select(
-        values, lengths, None, indices, len(lengths), None, selected_lengths_sum
-    )[:2]
+    count = len(as_array(lengths, "lengths"))
+    return keyed_jagged_index_select(values, lengths, None, indices, count, None, selected_lengths_sum)[:2]
 
 
+@follows_data
 def jagged_index_select_backward(
-    grad: Any, lengths: Any, indices: Any, num_values: int | None = None
+    grad: ArrayLike, lengths: ArrayLike, indices: ArrayLike, num_values: int | None = None
 ) -> Array:
     """The gradient of `jagged_index_select` with respect to its values."""
-    return keyed_jagged_index_select_backward(grad, lengths, None, indices, len(lengths), num_values)
+    count = len(as_array(lengths, "lengths"))
+    return keyed_jagged_index_select_backward(grad, lengths, None, indices, count, num_values)

@@ -1,11 +1,11 @@
 """Inverse indices: for each key and sample, which of the key's stored bags the sample uses."""
 
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jagged._arguments import as_integers, as_keys, place, position_of, read_only
+from jagged._arguments import as_integers, as_keys, place, read_only
 from jagged._ops.faults import BAD_INVERSE, BAD_SAMPLE, new_fault, report
 from jagged.backend.devices import CPU, Device, device_of
 from jagged.backend.dtypes import INT64, Array
@@ -31,9 +31,10 @@ def as_inverse(
     if len(inverse) != len(names):
         raise ValueError(f"inverse_indices needs a row for each of {len(names)} keys, got {len(inverse)}")
     if names != keys:
-        if missing := [key for key in keys if key not in names]:
+        rows = {name: row for row, name in enumerate(names)}
+        if missing := [key for key in keys if key not in rows]:
             raise ValueError(f"inverse_indices has no row for key {missing[0]!r}")
-        inverse = take_rows(inverse, [position_of(key, names) for key in keys])
+        inverse = take_rows(inverse, [rows[key] for key in keys])
     limits = np.array(strides, INT64)
     if device_of(inverse) is CPU:
         outside = (inverse < 0) | (inverse >= limits[:, None])
@@ -50,11 +51,11 @@ def as_inverse(
     return read_only(place(inverse, device, "inverse_indices"))
 
 
-def _are_names(candidate: Any) -> bool:
+def _are_names(candidate: object) -> bool:
     return isinstance(candidate, tuple | list) and all(isinstance(name, str) for name in candidate)
 
 
-def take_rows(inverse: Array, rows: list[int]) -> Array:
+def take_rows(inverse: Array, rows: Sequence[int]) -> Array:
     return inverse[device_of(inverse).put(np.array(rows, INT64))]
 
 
@@ -79,7 +80,6 @@ def take_columns(inverse: Array, indices: Array, fault: Array | None) -> tuple[A
     return out, fault
 
 
-def bag_numbers(inverse: Array, strides: tuple[int, ...]) -> Array:
+def bag_numbers(inverse: Array, firsts: tuple[int, ...]) -> Array:
     """The same array, counting bags from the start of the batch instead of the start of the key."""
-    firsts = np.array([0, *accumulate(strides)][:-1], INT64)
-    return inverse + device_of(inverse).put(firsts[:, None])
+    return inverse + device_of(inverse).put(np.array(firsts[:-1], INT64)[:, None])

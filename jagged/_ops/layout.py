@@ -1,13 +1,13 @@
 """Lengths and offsets: converting between them, and checking them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jagged._arguments import INT32_MAX, as_integers, place
+from jagged._arguments import INT32_MAX, ArrayLike, as_integers, place
 from jagged._ops.faults import MALFORMED, new_fault, read
-from jagged.backend.devices import CPU, Device, device_of
+from jagged.backend.devices import CPU, Device, device_of, follows_data
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import inline, item_kernel
 
@@ -25,6 +25,30 @@ class Bags(NamedTuple):
     offsets: Array | None
     fault: Array | None = None
 
+    @property
+    def num_bags(self) -> int:
+        return len(offsets_of(self)) - 1 if self.lengths is None else len(self.lengths)
+
+    def without_lengths(self) -> "Bags":
+        """The same bags by their offsets alone, so that no kernel checks the two against each other."""
+        return Bags(self.device, self.values, self.weights, None, offsets_of(self), self.fault)
+
+
+def lengths_of(bags: Bags) -> Array:
+    """The lengths that `bags` holds, or else those of its offsets."""
+    if bags.lengths is not None:
+        return bags.lengths
+    assert bags.offsets is not None
+    return bags.offsets[1:] - bags.offsets[:-1]
+
+
+def offsets_of(bags: Bags) -> Array:
+    """The offsets that `bags` holds, or else those of its lengths."""
+    if bags.offsets is not None:
+        return bags.offsets
+    lengths = lengths_of(bags)
+    return running_sum(bags.device, lengths, offsets_dtype(lengths.dtype, len(bags.values)))
+
 
 def offsets_dtype(dtype: np.dtype, total: int) -> np.dtype:
     """`dtype` if it can count to `total`, else int64."""
@@ -40,7 +64,8 @@ def running_sum(device: Device, lengths: Array, dtype: np.dtype) -> Array:
     return offsets
 
 
-def offsets_from_lengths(lengths: Any) -> Array:
+@follows_data
+def offsets_from_lengths(lengths: ArrayLike) -> Array:
     """Where each bag starts, and where the last ends. Always int64, so int32 sums cannot wrap.
 
     >>> offsets_from_lengths([2, 0, 3])
@@ -57,11 +82,11 @@ def offsets_from_lengths(lengths: Any) -> Array:
     return offsets
 
 
-def _bag_number(bag: int) -> str:
+def bag_number(bag: int) -> str:
     return f"bag {bag}"
 
 
-def check_lengths(lengths: np.ndarray, total: int, describe: Callable[[int], str] = _bag_number) -> None:
+def check_lengths(lengths: np.ndarray, total: int, describe: Callable[[int], str] = bag_number) -> None:
     """Refuse host lengths that do not cut `total` values into bags."""
     # Seen as unsigned, a negative length is huge; and lengths within the limit cannot wrap the sum.
     if len(lengths) > _FEW:
@@ -86,7 +111,7 @@ def check_ends(offsets: np.ndarray, total: int) -> None:
         )
 
 
-def check_offsets(offsets: np.ndarray, total: int, describe: Callable[[int], str] = _bag_number) -> None:
+def check_offsets(offsets: np.ndarray, total: int, describe: Callable[[int], str] = bag_number) -> None:
     """Refuse host offsets that do not cut `total` values into bags."""
     falls = offsets[1:] < offsets[:-1]
     if np.count_nonzero(falls):
@@ -98,7 +123,7 @@ def check_offsets(offsets: np.ndarray, total: int, describe: Callable[[int], str
 
 
 def check_agreement(
-    lengths: np.ndarray, offsets: np.ndarray, describe: Callable[[int], str] = _bag_number
+    lengths: np.ndarray, offsets: np.ndarray, describe: Callable[[int], str] = bag_number
 ) -> None:
     differs = offsets[1:] - offsets[:-1] != lengths
     if np.count_nonzero(differs):
@@ -109,7 +134,7 @@ def check_agreement(
         )
 
 
-def as_offsets(offsets: Any, *, copy: bool = False) -> Array:
+def as_offsets(offsets: ArrayLike, *, copy: bool = False) -> Array:
     offsets = as_integers(offsets, "offsets", copy=copy)
     if not len(offsets):
         raise ValueError("offsets needs one entry more than there are bags, so [0] for no bags; got none")
@@ -148,7 +173,7 @@ def flag_malformed(device: Device, offsets: Array, lengths: Array | None, total:
     return fault
 
 
-def checked_offsets(offsets: Any, total: int | None, device: Device) -> Array:
+def checked_offsets(offsets: ArrayLike, total: int | None, device: Device) -> Array:
     """An operation's offsets on `device`, checked if they come from the host."""
     offsets = as_offsets(offsets)
     if device_of(offsets) is CPU:

@@ -1,15 +1,21 @@
 """To and from padded dense arrays. Each direction is the other's gradient."""
 
-from typing import Any
-
 import numpy as np
 
-from jagged._arguments import as_numbers, as_size, as_size_or_none, place, shared_device
+from jagged._arguments import (
+    ArrayLike,
+    Number,
+    as_numbers,
+    as_size_or_none,
+    checked_integer,
+    place,
+    shared_device,
+)
 from jagged._ops import faults
 from jagged._ops.copying import ITEM_BYTES, raw_bytes, words, words_per_row
 from jagged._ops.layout import checked_offsets, count_values, flag_malformed, span
 from jagged.backend.copies import copy_bytes, pad_line
-from jagged.backend.devices import CPU, Device
+from jagged.backend.devices import CPU, Device, follows_data
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import item_kernel, lanes_for
 from jagged.backend.runtime.memory import CACHE_LINE
@@ -93,7 +99,7 @@ def _unpad(
         target[i] = row[i]
 
 
-def _as_padding(value: Any, dtype: np.dtype) -> np.ndarray:
+def _as_padding(value: Number, dtype: np.dtype) -> np.ndarray:
     value = value.item() if isinstance(value, np.generic | np.ndarray) else value
     if not isinstance(value, int | float | complex):
         raise TypeError(f"padding_value must be a number, got {value!r}")
@@ -113,7 +119,7 @@ def longest_bag(offsets: Array, fault: Array | None) -> int:
     return faults.read((offsets[1:] - offsets[:-1]).max().reshape(1), fault)[0]
 
 
-def pad(device: Device, values: Array, offsets: Array, length: int, padding_value: Any) -> Array:
+def pad(device: Device, values: Array, offsets: Array, length: int, padding_value: Number) -> Array:
     values = device.contiguous(values)
     padding = _as_padding(padding_value, values.dtype)
     out = device.xp.empty((len(offsets) - 1, length, *values.shape[1:]), values.dtype)
@@ -138,8 +144,9 @@ def unpad(device: Device, dense: Array, offsets: Array, total: int) -> Array:
     return out
 
 
+@follows_data
 def jagged_to_padded_dense(
-    values: Any, offsets: Any, max_length: int | None = None, padding_value: Any = 0
+    values: ArrayLike, offsets: ArrayLike, max_length: int | None = None, padding_value: Number = 0
 ) -> Array:
     """Bags as a `(B, max_length)` or `(B, max_length, D)` array: cut, or padded, on the right.
 
@@ -157,7 +164,8 @@ def jagged_to_padded_dense(
     return pad(device, values, offsets, length, padding_value)
 
 
-def dense_to_jagged(dense: Any, offsets: Any, num_values: int | None = None) -> Array:
+@follows_data
+def dense_to_jagged(dense: ArrayLike, offsets: ArrayLike, num_values: int | None = None) -> Array:
     """The head of each row of a `(B, M)` or `(B, M, D)` array, end to end. Places past M are 0.
 
     Reads the device unless `num_values` is given.
@@ -175,11 +183,15 @@ def dense_to_jagged(dense: Any, offsets: Any, num_values: int | None = None) -> 
     return unpad(device, dense, offsets, count_values(offsets, total))
 
 
-def jagged_to_padded_dense_backward(grad: Any, offsets: Any, num_values: int | None = None) -> Array:
+@follows_data
+def jagged_to_padded_dense_backward(
+    grad: ArrayLike, offsets: ArrayLike, num_values: int | None = None
+) -> Array:
     """The gradient of `jagged_to_padded_dense` with respect to the values. Those cut off get 0."""
     return dense_to_jagged(grad, offsets, num_values)
 
 
-def dense_to_jagged_backward(grad: Any, offsets: Any, max_length: int) -> Array:
+@follows_data
+def dense_to_jagged_backward(grad: ArrayLike, offsets: ArrayLike, max_length: int) -> Array:
     """The gradient of `dense_to_jagged` with respect to a dense array of `max_length` columns."""
-    return jagged_to_padded_dense(grad, offsets, as_size(max_length, "max_length"))
+    return jagged_to_padded_dense(grad, offsets, checked_integer(max_length, "max_length"))

@@ -7,7 +7,7 @@ import numpy as np
 
 from jagged._ops import faults
 from jagged._ops.copying import copy_runs_on_cpu, gather
-from jagged._ops.layout import Bags
+from jagged._ops.layout import Bags, lengths_of, offsets_of
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.runtime.threads import threads_for
@@ -34,7 +34,7 @@ def concatenate(device: Device, arrays: Sequence[Array], name: str) -> Array:
 
 
 def join(parts: Sequence[Bags]) -> Bags:
-    """The bags of all parts, in order. Every part has its lengths."""
+    """The bags of all parts, in order."""
     device = parts[0].device
     if any(part.device is not device for part in parts):
         raise ValueError("cannot join tensors on cpu and cuda; move them to one device with .to()")
@@ -45,7 +45,7 @@ def join(parts: Sequence[Bags]) -> Bags:
         device,
         concatenate(device, [part.values for part in parts], "values"),
         concatenate(device, weights, "weights") if weights else None,
-        concatenate(device, [part.lengths for part in parts], "lengths"),
+        concatenate(device, [lengths_of(part) for part in parts], "lengths"),
         None,
         faults.merge_faults(device, [part.fault for part in parts]),
     )
@@ -68,7 +68,7 @@ def reorder(
 ) -> Bags:
     """Whole ranges of bags in a new order. `value_spans`, where their values lie, is needed on the host."""
     device = bags.device
-    lengths = _pieces(device, bags.lengths, bag_spans)
+    lengths = _pieces(device, lengths_of(bags), bag_spans)
     if value_spans is not None:
         true = sum(end - start for start, end in value_spans)
         if size not in (None, true):
@@ -77,17 +77,16 @@ def reorder(
         if device is CPU:
             weights = None if bags.weights is None else _host_pieces(bags.weights, value_spans, size)
             return Bags(device, _host_pieces(bags.values, value_spans, size), weights, lengths, None)
-    starts = device.contiguous(_pieces(device, bags.offsets, bag_spans), INT64)
+    starts = device.contiguous(_pieces(device, offsets_of(bags), bag_spans), INT64)
     return gather(bags, starts, lengths, faults.new_fault(device, bags.fault), size, "permuted_lengths_sum")
 
 
-def keep_last(bags: Bags, limits: Sequence[tuple[Span, int]], size: int | None) -> Bags:
-    """The tail of each bag. `limits` covers all bags: a range of them, and the most that each keeps."""
-    device, lengths, offsets = bags.device, bags.lengths, bags.offsets
-    assert lengths is not None and offsets is not None
-    most = int(np.iinfo(lengths.dtype).max)
+def keep_last(bags: Bags, limits: Sequence[tuple[int, int]], size: int | None) -> Bags:
+    """The tail of each bag. `limits` covers the bags in order: how many, and the most that each keeps."""
+    device, lengths, offsets = bags.device, lengths_of(bags), offsets_of(bags)
+    most, ends = int(np.iinfo(lengths.dtype).max), accumulate(count for count, _ in limits)
     kept = device.xp.concatenate(
-        [device.xp.minimum(lengths[first:end], min(n, most)) for (first, end), n in limits]
+        [device.xp.minimum(lengths[end - count : end], min(n, most)) for end, (count, n) in zip(ends, limits)]
     )
     starts = device.contiguous(offsets[1:] - kept, INT64)
     return gather(bags, starts, kept, faults.new_fault(device, bags.fault), size, "kept_lengths_sum")

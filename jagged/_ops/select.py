@@ -1,14 +1,15 @@
 """Index select: the same samples from every key."""
 
-from typing import Any
+import reprlib
+from typing import cast
 
 import numpy as np
 
-from jagged._arguments import as_integers, place
+from jagged._arguments import ArrayLike, as_array, as_integers, place
 from jagged._ops.copying import gather
 from jagged._ops.faults import BAD_SAMPLE, MALFORMED, new_fault, report
 from jagged._ops.layout import Bags, check_agreement, check_offsets
-from jagged.backend.devices import CPU, Device
+from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import item_kernel, lanes_for
 
@@ -49,7 +50,30 @@ def _locate(
         starts[to], lengths[to] = start, end - start
 
 
-def as_samples(indices: Any, stride: int, device: Device) -> Array:
+def subscript(index: object, count: int, other: str) -> Array:
+    """The positions or mask that `tensor[index]` selects. `other` is what else the tensor takes."""
+    if isinstance(index, slice):
+        return np.arange(*index.indices(count))
+    if isinstance(index, list | range) or getattr(index, "ndim", 0) == 1:
+        return cast(Array, index)
+    raise TypeError(
+        f"index with {other}, a slice, a list of positions or a boolean mask, not {reprlib.repr(index)}"
+    )
+
+
+def as_positions(indices: ArrayLike, count: int) -> Array:
+    """Integers as they are, and a boolean mask as the positions where it is true. A device's mask is read."""
+    indices = as_array(indices, "indices")
+    if indices.dtype != bool:
+        return as_integers(indices, "indices")
+    if indices.shape != (count,):
+        raise IndexError(
+            f"a boolean mask needs an entry for each of {count} samples, got shape {indices.shape}"
+        )
+    return np.flatnonzero(to_host(indices))
+
+
+def as_samples(indices: ArrayLike, stride: int, device: Device) -> Array:
     """Sample indices on `device`. Those from the host are checked here, others by the kernel."""
     indices = as_integers(indices, "indices")
     if type(indices) is np.ndarray and len(indices) and not 0 <= indices.min() <= indices.max() < stride:
@@ -76,8 +100,12 @@ def locate(bags: Bags, total: int, keys: int, stride: int, indices: Array) -> tu
     return starts, lengths, fault
 
 
-def select(
-    bags: Bags, keys: int, stride: int, indices: Array, size: int | None, hint: str = "selected_lengths_sum"
-) -> Bags:
+def select(bags: Bags, keys: int, stride: int, indices: Array, size: int | None) -> Bags:
     """Bag (k, j) of the result is bag (k, indices[j]) of `bags`."""
-    return gather(bags, *locate(bags, len(bags.values), keys, stride, indices), size, hint, len(indices))
+    return gather(
+        bags,
+        *locate(bags, len(bags.values), keys, stride, indices),
+        size,
+        "selected_lengths_sum",
+        len(indices),
+    )

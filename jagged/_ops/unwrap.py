@@ -1,17 +1,17 @@
 """Ids and offsets in one dtype, as other libraries' kernels want them."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jagged._ops import faults
-from jagged._ops.layout import Bags
+from jagged._ops.layout import Bags, offsets_of
 from jagged.backend.devices import to_host
 from jagged.backend.dtypes import Array
 
 
-def unwrap(bags: Bags, index_dtype: Any, describe: Callable[[int], str]) -> tuple[Array, Array]:
+def unwrap(bags: Bags, index_dtype: DTypeLike | None, describe: Callable[[int], str]) -> tuple[Array, Array]:
     device, values = bags.device, bags.values
     if values.dtype.kind not in "iu":
         raise TypeError(f"unwrap needs integer values, got dtype {values.dtype}")
@@ -29,8 +29,8 @@ def unwrap(bags: Bags, index_dtype: Any, describe: Callable[[int], str]) -> tupl
             value = value % 2**64 if values.dtype.kind == "u" else value  # the read is signed
             if not limits.min <= value <= limits.max:
                 position = (to_host(values) == value).argmax()
-                bag = int(np.searchsorted(to_host(bags.offsets), position, "right")) - 1
+                bag = int(np.searchsorted(to_host(offsets_of(bags)), position, "right")) - 1
                 raise OverflowError(
                     f"{describe(bag)} holds {value}, outside {dtype}'s range of {limits.min} to {limits.max}"
                 )
-    return device.contiguous(values, dtype), device.contiguous(bags.offsets, dtype)
+    return device.contiguous(values, dtype), device.contiguous(offsets_of(bags), dtype)

@@ -1,14 +1,16 @@
 """SciPy sparse matrices, with a row for each sample and a column for each id."""
 
-import operator
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from jagged._arguments import checked_integer
 from jagged._columns.column import Column, is_a, numbers
-from jagged._columns.strings import offsets_of
+from jagged._containers.by_key import views
 from jagged._containers.convert.batch import Arguments, assemble, checked_keys
+from jagged._containers.key_layout import KeyLayout, look_up
+from jagged._ops.layout import Bags, lengths_of, offsets_of
 
 
 def from_scipy(matrices: Any, weighted: bool) -> Arguments:
@@ -32,17 +34,18 @@ def from_scipy(matrices: Any, weighted: bool) -> Arguments:
     return assemble(keys, columns, weights)
 
 
-def to_scipy(batch: Any, num_columns: int | Mapping[str, int]) -> dict[str, Any]:
-    """`batch` is on the host, and has no inverse indices."""
+def to_scipy(layout: KeyLayout, bags: Bags, num_columns: int | Mapping[str, int]) -> dict[str, Any]:
+    """`bags` is on the host, and the layout has no inverse indices."""
     from scipy.sparse import csr_array
 
-    if batch.values().dtype.kind not in "iu":
-        raise TypeError(f"values must be integers to serve as columns, got {batch.values().dtype}")
-    widths = num_columns if isinstance(num_columns, Mapping) else dict.fromkeys(batch.keys(), num_columns)
-    matrices = {}
+    if bags.values.dtype.kind not in "iu":
+        raise TypeError(f"values must be integers to serve as columns, got {bags.values.dtype}")
+    widths = num_columns if isinstance(num_columns, Mapping) else dict.fromkeys(layout.keys, num_columns)
+    matrices, bags = {}, bags._replace(lengths=lengths_of(bags))
     for key, width in widths.items():
-        bags, width = batch[key], operator.index(width)
-        ids, offsets, weights = bags.values(), offsets_of(bags.lengths()), bags.weights_or_none()
+        k, width = look_up(key, layout.positions), checked_integer(width, "num_columns")
+        own = views(layout, bags, k, k + 1)
+        ids, offsets, weights = own.values, offsets_of(own), own.weights
         # SciPy would take a bad column on trust, and read out of bounds later.
         if (outside := (ids < 0) | (ids >= width)).any():
             place = outside.argmax()

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jagged._columns.column import is_a
+from jagged._containers.key_layout import KeyLayout
+from jagged._ops.layout import Bags, lengths_of
 from jagged.backend.dtypes import Array, dtype_named, is_bfloat16
 
 if TYPE_CHECKING:
@@ -39,15 +41,15 @@ def from_torchrec(
     }
 
 
-def to_torchrec(batch: Any) -> Any:
-    """`batch` is on the host."""
+def to_torchrec(layout: KeyLayout, bags: Bags) -> "KeyedJaggedTensor":
+    """`bags` is on the host."""
     try:
         import torch
         from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
     except ImportError as error:
         raise ImportError(f"to_torchrec needs PyTorch and TorchRec: {error}") from error
 
-    def tensor(array: Any) -> Any:
+    def tensor(array: Array | None) -> "Tensor | None":
         if array is None:
             return None
         array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])  # no tensor is read-only
@@ -55,13 +57,11 @@ def to_torchrec(batch: Any) -> Any:
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
 
-    inverse = batch.inverse_indices_or_none()
-    strides = [[stride] for stride in batch.stride_per_key()]
     return KeyedJaggedTensor(
-        batch.keys(),
-        tensor(batch.values()),
-        tensor(batch.weights_or_none()),
-        tensor(batch.lengths()),
-        stride_per_key_per_rank=strides if batch.variable_stride_per_key() else None,
-        inverse_indices=None if inverse is None else (inverse[0], tensor(inverse[1])),
+        list(layout.keys),
+        tensor(bags.values),
+        tensor(bags.weights),
+        tensor(lengths_of(bags)),
+        stride_per_key_per_rank=[[stride] for stride in layout.strides] if layout.variable else None,
+        inverse_indices=None if layout.inverse is None else (list(layout.keys), tensor(layout.inverse)),
     )

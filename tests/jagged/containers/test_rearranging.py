@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from jagged_support import assert_holds, expanded_bags, index_dtypes, random_bags, random_batch, same, seeds
 from support import host, on
 
-from jagged import JaggedTensor, KeyedJaggedTensor, reference
+from jagged import KeyedJaggedTensor, reference
+from jagged._containers.container import bags_of
+from jagged._containers.jagged_tensor import jagged_tensor_of
 
 strides_per_key = st.lists(st.integers(1, 4), min_size=1, max_size=3)
 
@@ -77,7 +79,7 @@ def test_values_of_any_strides_byte_order_or_alignment(device):
         ({"indices": [0, 2]}, IndexError, r"indices\[1\] is 2, outside the batch of 2"),
         ({"indices": [-1]}, IndexError, "is -1"),
         ({"indices": [0.0]}, TypeError, "integers"),
-        ({"indices": [True, False]}, TypeError, "bool"),
+        ({"indices": [True, False, True]}, IndexError, "each of 2 samples"),
         ({"indices": [0], "selected_lengths_sum": 1}, ValueError, "size hint|selected_lengths_sum is 1"),
         ({"indices": [0], "selected_lengths_sum": 3}, ValueError, "size hint|the result has 2"),
         ({"indices": [0], "selected_lengths_sum": 0}, ValueError, "size hint|the result has 2"),
@@ -101,7 +103,7 @@ def test_tampered_offsets_stay_in_bounds(device):
     offsets[1] = 2**40
     with pytest.raises(ValueError, match="offsets"):
         batch.index_select([0, 1]).to_lists()
-    assert host(JaggedTensor._from_bags(batch._bags()).to_padded_dense(2)).tolist() == [[1, 2], [0, 0]]
+    assert host(jagged_tensor_of(bags_of(batch)).to_padded_dense(2)).tolist() == [[1, 2], [0, 0]]
 
 
 @given(seeds, strides_per_key, st.integers(0, 4), index_dtypes, st.booleans())
