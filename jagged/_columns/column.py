@@ -1,17 +1,21 @@
-"""What every library's column is reduced to, and what counts as an id."""
+"""What every library's column is reduced to, and what counts as an id or a weight."""
 
 import sys
 from dataclasses import dataclass, replace
+from datetime import date
+from decimal import Decimal
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
+from jagged._columns.messages import brief, not_ids
 from jagged._columns.strings import Strings, offsets_of
-from jagged.backend.devices import CPU
-from jagged.backend.dtypes import Array, is_bfloat16, is_real
+from jagged.backend.dtypes import Array, is_bfloat16
+
+FLOATS = (float, np.floating)
 
 
-def is_a(value: Any, module: str, *classes: str) -> bool:
+def is_a(value: object, module: str, *classes: str) -> bool:
     """`isinstance`, for the classes of a library that need not be imported."""
     library = sys.modules.get(module)
     return library is not None and isinstance(value, tuple(getattr(library, name, ()) for name in classes))
@@ -30,23 +34,21 @@ def is_bagged(value: object) -> TypeGuard[Bagged]:
     return hasattr(type(value), "weights_or_none") and not hasattr(type(value), "keys")
 
 
-def too_deep(label: str) -> TypeError:
-    return TypeError(f"{label} holds lists of lists; a sample takes one id or a flat list of ids")
-
-
-def not_ids(label: str, kind: Any) -> TypeError:
-    return TypeError(f"{label} holds {kind}, not numbers or strings; convert it or leave it out")
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Column:
-    """A run of entries for each sample. Missing entries keep their place, but have no value."""
+    """A run of entries for each sample. Missing entries keep their place, but have no value.
+
+    Readers judge nothing: what has no single numeric or string type stays an array of objects,
+    until `as_ids` or `as_weights` says what it is for.
+    """
 
     label: str  # its name in messages, such as "column 'clicked'"
-    values: Any  # a 1-D array or Strings: the entries that are present
+    values: Array  # a 1-D array or Strings: the entries that are present
     present: np.ndarray | None = None  # a boolean for each entry; None if none is missing
     lengths: np.ndarray | None = None  # entries per sample; None for a column of scalars
     declared: bool = False  # whether a list type gives the values' dtype, which is then no accident
+    ordered: bool = True  # False if some of it came from a set
+    doubt: str | None = None  # what its reader would warn of
 
     @property
     def entries(self) -> int:
@@ -75,53 +77,169 @@ class Column:
         entry = index if self.present is None else int(np.flatnonzero(self.present)[index])
         return self.sample_of_entry(entry)
 
+    def quote(self, index: int) -> str:
+        """A value and its place, for a message."""
+        value = self.values[index]
+        shown = value if isinstance(value, np.generic) and not isinstance(value, str) else brief(value)
+        return f"{shown} at sample {self.sample_of_value(index)}"
+
+    def holding(self, values: Array) -> "Column":
+        """The column with as many other values. Quicker than `replace`, which small requests notice."""
+        return Column(self.label, values, self.present, self.lengths, self.declared, self.ordered, self.doubt)
+
     def keeping(self, keep: np.ndarray) -> "Column":
         """The column with the values outside `keep` marked as missing."""
         if keep.all():
             return self
-        present = keep
-        if self.present is not None:
-            present = self.present.copy()
-            present[self.present] = keep
-        return replace(self, values=self.values[keep], present=present)
+        return replace(self, values=self.values[keep]).within(self.present, keep)
+
+    def within(self, outer: np.ndarray | None, inner: np.ndarray | None = None) -> "Column":
+        """The column, whose entries are those that `outer` marks. `inner` stands in for `present`."""
+        present = self.present if inner is None else inner
+        if outer is not None and not outer.all():
+            inner, present = present, outer.copy()
+            if inner is not None:
+                present[outer] = inner
+        return replace(self, present=present)
+
+    def holds_floats(self) -> bool:
+        return not isinstance(self.values, Strings) and self.values.dtype.kind not in "biuO"
+
+    def holds_objects(self) -> bool:
+        return not isinstance(self.values, Strings) and self.values.dtype.kind == "O"
 
     def without_nan(self) -> "Column":
         """The column with NaN read as a missing value, as pandas writes one."""
         return self.keeping(~np.isnan(self.values)) if self.holds_floats() else self
 
-    def holds_floats(self) -> bool:
-        return not isinstance(self.values, Strings) and self.values.dtype.kind not in "biu"
+    def as_ids(self, spell: bool = False) -> "Column":
+        """The column with integers or strings for values. Other numbers must be exact and whole.
 
-    def as_ids(self) -> "Column":
-        """The column with integers or strings for values. Floats must be exact whole numbers."""
+        With `spell`, integers that are among text, or past 64 bits, become text.
+        """
         if isinstance(self.values, Strings) or self.values.dtype.kind in "iu":
             return self
-        if not self.holds_floats():
-            return replace(self, values=self.values.astype(np.int64))
+        if self.holds_objects():
+            return self.holding(self._objects_as_ids(spell))
         column = self.without_nan()
-        values = column.values
+        if column.holds_floats():
+            column._check_whole()
+        return column.holding(column.values.astype(np.int64))
+
+    def as_weights(self) -> "Column":
+        """The column with float32 values."""
+        if isinstance(self.values, Strings) or self.holds_objects():
+            kinds = set(map(type, self.values)) if self.holds_objects() else {str}
+            if len(self.values) and not all(map(_is_number, kinds)):
+                raise self._not_weights()
+            values = np.fromiter(self.values, np.float64, len(self.values))
+            return self.holding(values).as_weights()
+        column = self.without_nan()
+        with np.errstate(over="ignore"):
+            return column.holding(column.values.astype(np.float32, copy=False))
+
+    def first_non_number(self) -> int | None:
+        """The first value that is no number, and does not spell one."""
+        for index, value in enumerate(self.values):
+            try:
+                float(value)
+            except (TypeError, ValueError):
+                return index
+        return None
+
+    def _not_weights(self) -> TypeError:
+        index = self.first_non_number()
+        if index is None:
+            index = next(i for i, value in enumerate(self.values) if not _is_number(type(value)))
+        value = self.values[index]
+        kind = "strings" if isinstance(value, str | bytes) else f"{type(value).__name__} objects"
+        return TypeError(
+            f"{self.label} holds {kind}, such as {self.quote(index)}; weights must be numbers, so mend "
+            "any such cell and convert the column (in pandas: to_numeric)"
+        )
+
+    def _check_whole(self) -> None:
+        values = self.values
         bits = 8 if is_bfloat16(values.dtype) else min(np.finfo(values.dtype).nmant + 1, 63)
         fraction = values != np.trunc(values)
         # 2^bits itself is out: it is also what 2^bits + 1 rounds to.
         bad = fraction | (np.abs(values) >= 2.0**bits)
         if bad.any():
             index = int(bad.argmax())
-            found = f"{self.label} holds {values[index]} at sample {column.sample_of_value(index)}"
             if fraction[index]:
-                raise ValueError(f"{found}; ids must be whole numbers")
+                raise self._not_whole(index)
             raise ValueError(
-                f"{found}; {values.dtype} is exact only below 2^{bits}, so the id may have been rounded. "
-                "Read the column as integers (in pandas: dtype='Int64' or 'UInt64')"
+                f"{self.label} holds {self.quote(index)}; {values.dtype} is exact only below 2^{bits}, so "
+                "the id may have been rounded. Read the column as integers (in pandas: dtype='Int64' or "
+                "'UInt64'; in pyarrow.csv: column_types)"
             )
-        return replace(column, values=values.astype(np.int64))
+
+    def _not_whole(self, index: int) -> ValueError:
+        return ValueError(
+            f"{self.label} holds {self.quote(index)}; ids must be whole numbers, so name it in `weights`, "
+            "give it a function in `encoders`, or leave it out"
+        )
+
+    def _objects_as_ids(self, spell: bool) -> Array:
+        items = self.values.tolist()
+        examples = dict(zip(map(type, items), items))
+        for kind, example in examples.items():
+            if issubclass(kind, FLOATS):  # each width has a limit of its own
+                floats = self.keeping(of_kinds(items, {kind}))
+                floats.holding(floats.values.astype(kind))._check_whole()
+            elif issubclass(kind, Decimal):
+                for index, item in enumerate(items):
+                    if type(item) is kind and not (item.is_finite() and item == item.to_integral_value()):
+                        raise self._not_whole(index)
+            elif not (is_integer(kind) or issubclass(kind, str | bytes) or kind is date):
+                raise not_ids(self.label, example)
+        numbers = set(filter(_is_number, examples))
+        # A date is the text that a CSV file has for it, since only some readers parse that.
+        items = [int(x) if type(x) in numbers else str(x) if type(x) is date else x for x in items]
+        values = typed(items, set(map(type, items)))
+        if isinstance(values, Strings) or values.dtype != object:
+            return values
+        if spell and not any(issubclass(kind, bytes | bool | np.bool_) for kind in examples):
+            return Strings.from_objects([str(x) if type(x) is int else x for x in items], True)
+        advice = "read it as text (in pandas.read_csv: dtype=str)"
+        if len(numbers) == len(examples):
+            raise OverflowError(
+                f"{self.label} holds integers from {brief(min(items))} to {brief(max(items))}, "
+                f"which fit neither int64 nor uint64; {advice}"
+            )
+        other = next(i for i, item in enumerate(items) if type(item) is not type(items[0]))
+        raise TypeError(
+            f"{self.label} mixes types, such as {self.quote(0)} and {self.quote(other)}; "
+            f"{advice}, or encode it with a Hasher"
+        )
 
 
-def numbers(label: str, values: np.ndarray) -> np.ndarray:
-    """`values`, flat and contiguous, if they are real numbers."""
-    if not is_real(values.dtype):
-        raise not_ids(label, values.dtype)
-    return CPU.contiguous(values).reshape(-1)
+def is_integer(kind: type) -> bool:
+    return issubclass(kind, (int, np.integer, np.bool_)) and kind is not np.timedelta64
 
 
-def mask_or_none(present: np.ndarray) -> np.ndarray | None:
-    return None if present.all() else present
+def _is_number(kind: type) -> bool:
+    return is_integer(kind) or issubclass(kind, (*FLOATS, Decimal))
+
+
+def of_kinds(items: list[Any], kinds: set[type]) -> np.ndarray:
+    if not kinds:
+        return np.zeros(len(items), bool)
+    return np.fromiter(map(kinds.__contains__, map(type, items)), bool, len(items))
+
+
+def typed(items: list[Any], kinds: set[type]) -> Array:
+    """Scalars of the types `kinds` as numbers or Strings, if that loses nothing; else as objects."""
+    if all(map(is_integer, kinds)):
+        integers = items if kinds == {int} else list(map(int, items))
+        for dtype in (np.int64, np.uint64):
+            try:
+                return np.array(integers, dtype)
+            except OverflowError:
+                continue
+    for base in (str, bytes):
+        if all(issubclass(kind, base) for kind in kinds):
+            return Strings.from_objects(items, base is str)
+    if len(kinds) == 1 and isinstance(items[0], FLOATS):
+        return np.array(items)
+    return np.fromiter(items, object, len(items))

@@ -3,42 +3,109 @@
 These have no buffer to read, so their cells are visited, by `map` and `chain` where possible.
 """
 
+import array
 import itertools
 import operator
 import sys
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Set
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from jagged._columns.column import Column, mask_or_none, not_ids, numbers, too_deep
-from jagged._columns.strings import Strings
+from jagged._columns.column import FLOATS, Column, is_a, of_kinds, typed
+from jagged._columns.messages import check_room, too_deep
+from jagged.backend.devices import CPU, to_host
+from jagged.backend.dtypes import is_real
 
-_BAGS = (list, tuple, range, set, frozenset, np.ndarray)
-_INTEGERS = (int, np.integer, np.bool_)
-_FLOATS = (float, np.floating)
+# Older Parquet writers, and warehouses, wrap a list and its elements in records of one such field.
+WRAPPERS = frozenset({"list", "bag", "array", "array_element", "element", "item"})
+
+_BAGS = (list, tuple, range, np.ndarray)
+_PLAIN = (list, tuple, range, str, bytes, int, float, Decimal, np.generic, type(None))
 
 
-def read_objects(label: str, cells: list[Any]) -> Column:
+def read_objects(label: str, cells: list[Any], room: int = sys.maxsize) -> Column:
     """A column from cells that are each a scalar, a list of scalars or missing."""
     kinds = set(map(type, cells))
-    if not any(issubclass(kind, _BAGS) for kind in kinds):
+    if kinds == {int} or kinds == {str}:
+        return Column(label, typed(cells, kinds))
+    ordered = kinds == {list} or not any(issubclass(kind, set | frozenset) for kind in kinds)
+    cells, kinds = _plain_cells(cells, kinds)
+    bags = [issubclass(kind, _BAGS) for kind in kinds]
+    if not any(bags):
         return _scalars(label, cells, kinds)
-    if not all(issubclass(kind, _BAGS) for kind in kinds):
+    if not all(bags):
         missing = _missing(cells, kinds).tolist()
         cells = [
             cell if isinstance(cell, _BAGS) else () if gone else (cell,) for cell, gone in zip(cells, missing)
         ]
-    lengths = np.fromiter(map(len, cells), np.int64, len(cells))
-    filled = list(filter(len, cells))
-    if set(map(type, filled)) == {np.ndarray}:
-        dtype, *others = set(map(operator.attrgetter("dtype"), filled))
-        if set(map(operator.attrgetter("ndim"), filled)) != {1}:
+    lengths = list(map(len, cells))
+    check_room(label, sum(lengths), room)
+    column = _entries(label, list(itertools.compress(cells, lengths)))
+    column.lengths, column.ordered = np.array(lengths, np.int64), ordered
+    return column
+
+
+def in_one_order(items: Set[Any]) -> list[Any]:
+    """A set's items. Python orders integers alike in every process, but not strings, None or NaN."""
+    if all(isinstance(item, (int, np.integer, *FLOATS)) and item == item for item in items):
+        return list(items)
+    return sorted(items, key=lambda item: (str(item), type(item).__name__))
+
+
+def _entries(label: str, bags: list[Any]) -> Column:
+    if set(map(type, bags)) == {np.ndarray}:
+        dtype, *others = set(map(operator.attrgetter("dtype"), bags))
+        if set(map(operator.attrgetter("ndim"), bags)) != {1}:
             raise too_deep(label)
-        if not others and dtype.kind in "biuf":
-            return Column(label, numbers(label, np.concatenate(filled)), lengths=lengths)
-    entries = list(itertools.chain.from_iterable(filled))
-    return replace(_scalars(label, entries, set(map(type, entries))), lengths=lengths)
+        if not others and is_real(dtype):
+            return Column(label, CPU.contiguous(np.concatenate(bags)))
+    entries = list(itertools.chain.from_iterable(bags))
+    kinds = set(map(type, entries))
+    if kinds == {int} or kinds == {str}:
+        return Column(label, typed(entries, kinds))
+    entries, kinds = _plain_cells(entries, kinds)
+    if any(issubclass(kind, _BAGS) for kind in kinds):
+        raise too_deep(label)
+    return _scalars(label, entries, kinds)
+
+
+def _plain_cells(cells: list[Any], kinds: set[type]) -> tuple[list[Any], set[type]]:
+    """The cells, with those of other libraries as builtins or arrays, and their types."""
+    odd = {kind for kind in kinds if not issubclass(kind, _PLAIN)}
+    if np.ndarray in odd and all(cell.ndim for cell in cells if type(cell) is np.ndarray):
+        odd.remove(np.ndarray)
+    if not odd:
+        return cells, kinds
+    cells = [_plain(cell) if type(cell) in odd else cell for cell in cells]
+    return cells, set(map(type, cells))
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, _PLAIN):
+        return cell
+    if isinstance(cell, np.ndarray):
+        return cell if cell.ndim else cell[()]
+    if isinstance(cell, set | frozenset):
+        return in_one_order(cell)
+    if isinstance(cell, Mapping):
+        return _plain(*cell.values()) if len(cell) == 1 and WRAPPERS.issuperset(cell) else cell
+    if isinstance(cell, bytearray | memoryview):
+        return bytes(cell)
+    if is_a(cell, "uuid", "UUID"):
+        return cell.bytes  # as Parquet, Arrow and Polars hold it
+    if is_a(cell, "pyarrow", "Scalar"):
+        return _plain(cell.as_py())
+    if is_a(cell, "torch", "Tensor"):
+        return _plain(cell.numpy(force=True))
+    if not isinstance(cell, Collection) and not (hasattr(cell, "__len__") and hasattr(cell, "__getitem__")):
+        return cell
+    # Floats keep their width, which tells whether an id was rounded. Integers must not become floats.
+    dtype = getattr(cell, "dtype", getattr(cell, "type", None))
+    if isinstance(dtype, np.dtype) or isinstance(cell, array.array) or "float" in str(dtype).lower():
+        return _plain(np.asarray(to_host(cell)))
+    return list(cell)
 
 
 def _missing(items: list[Any], kinds: set[type]) -> np.ndarray:
@@ -46,17 +113,14 @@ def _missing(items: list[Any], kinds: set[type]) -> np.ndarray:
     markers = {type(None)}
     for module, name in (("pandas", "NA"), ("pandas", "NaT"), ("numpy.ma", "masked")):
         markers.add(type(getattr(sys.modules.get(module), name, None)))
-    missing = _of_kinds(items, kinds & markers)
-    floats = _of_kinds(items, {kind for kind in kinds if issubclass(kind, _FLOATS)})
-    if floats.any():
-        missing[floats] = np.isnan(np.array(_select(items, floats), np.float64))
+    missing = of_kinds(items, kinds & markers)
+    if nans := {
+        kind for kind in kinds if issubclass(kind, (*FLOATS, Decimal, np.datetime64, np.timedelta64))
+    }:
+        where = of_kinds(items, nans)
+        chosen = _select(items, where)
+        missing[where] = list(map(operator.ne, chosen, chosen))
     return missing
-
-
-def _of_kinds(items: list[Any], kinds: set[type]) -> np.ndarray:
-    if not kinds:
-        return np.zeros(len(items), bool)
-    return np.fromiter(map(kinds.__contains__, map(type, items)), bool, len(items))
 
 
 def _select(items: list[Any], mask: np.ndarray) -> list[Any]:
@@ -64,56 +128,8 @@ def _select(items: list[Any], mask: np.ndarray) -> list[Any]:
 
 
 def _scalars(label: str, items: list[Any], kinds: set[type]) -> Column:
-    present = mask_or_none(~_missing(items, kinds))
-    if present is not None:
-        items = _select(items, present)
-        kinds = set(map(type, items))
-    return Column(label, _values(label, items, kinds), present)
-
-
-def _values(label: str, items: list[Any], kinds: set[type]) -> Any:
-    def all_are(classes: Any) -> bool:
-        return all(issubclass(kind, classes) for kind in kinds)
-
-    if np.timedelta64 in kinds:  # NumPy counts it among the integers
-        raise not_ids(label, "timedelta64 objects")
-    if all_are(_INTEGERS):
-        return _integers(label, items if kinds == {int} else list(map(int, items)))
-    if all_are(str) or all_are(bytes):
-        return Strings.from_objects(items, all_are(str))
-    if all_are(_INTEGERS + _FLOATS):
-        return _numbers(label, items, {kind for kind in kinds if issubclass(kind, _FLOATS)})
-    examples = dict(zip(map(type, items), items))
-    for kind in examples:
-        if issubclass(kind, _BAGS):
-            raise too_deep(label)
-        if not issubclass(kind, (*_INTEGERS, *_FLOATS, str, bytes)):
-            raise not_ids(label, f"{kind.__name__} objects")
-    raise TypeError(
-        f"{label} mixes types, such as {' and '.join(map(repr, examples.values()))}; "
-        "give it one type (in pandas.read_csv: dtype=str)"
-    )
-
-
-def _integers(label: str, items: list[int]) -> np.ndarray:
-    for dtype in (np.int64, np.uint64):
-        try:
-            return np.array(items, dtype)
-        except OverflowError:
-            continue
-    raise OverflowError(
-        f"{label} holds integers from {min(items)} to {max(items)}, which fit neither int64 nor uint64"
-    )
-
-
-def _numbers(label: str, items: list[Any], float_kinds: set[type]) -> np.ndarray:
-    """Floats, perhaps among integers, which must not be rounded on the way."""
-    is_float = _of_kinds(items, float_kinds)
-    floats = np.array(_select(items, is_float))
-    if is_float.all():
-        return floats
-    try:
-        Column(label, floats).as_ids()
-    except ValueError:  # fine for weights; as ids they are refused later, with their sample
-        return np.array(items, floats.dtype)
-    return _integers(label, list(map(int, items)))
+    present = ~_missing(items, kinds)
+    if present.all():
+        return Column(label, typed(items, kinds))
+    items = _select(items, present)
+    return Column(label, typed(items, set(map(type, items))), present)

@@ -1,161 +1,167 @@
-"""Reading one column, or a frame of them, from whichever library holds it."""
+"""Reading one column from whichever library holds it."""
 
+from __future__ import annotations
+
+import array
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jagged._columns.arrow import arrow_columns, read_arrow
-from jagged._columns.column import Column, is_a, is_bagged, mask_or_none, not_ids, numbers, too_deep
-from jagged._columns.objects import read_objects
+from jagged._columns.arrow import EXTENSION_DOUBTS, read_arrow
+from jagged._columns.column import Column, is_a, is_bagged
+from jagged._columns.frames import ColumnData
+from jagged._columns.messages import check_room, too_deep
+from jagged._columns.objects import WRAPPERS, in_one_order, read_objects
 from jagged._columns.strings import Strings, offsets_of
 from jagged.backend.devices import CPU, device_of
+from jagged.backend.dtypes import is_real
+
+if TYPE_CHECKING:
+    import awkward
+    import pandas
+    import polars
 
 
-def frame_columns(frame: object, names: Iterable[str] | None = None) -> list[tuple[Any, Any]]:
-    """The (name, column) pairs of a frame, unread; or those of `names` alone, which `dict` can hold."""
-    if names is not None:
-        found = dict(frame_columns(frame))
-        return [(name, found[name]) for name in names]
-    if isinstance(frame, Mapping) or is_a(frame, "pandas", "DataFrame"):
-        return list(frame.items())
-    if is_a(frame, "polars", "DataFrame"):
-        return [(series.name, series) for series in frame.get_columns()]
-    if is_a(frame, "awkward", "Array") and frame.fields:
-        return [(name, frame[name]) for name in frame.fields]
-    if is_a(frame, "pyarrow", "Table", "RecordBatch", "RecordBatchReader"):
-        return list(arrow_columns(frame))
-    advice = (
-        "call .collect() first" if is_a(frame, "polars", "LazyFrame") else "name a column: {'key': column}"
-    )
-    raise TypeError(
-        "expected a pandas or Polars DataFrame, an Awkward array of records or a dict of columns, "
-        f"got {type(frame).__name__}; {advice}"
-    )
+def read_column(label: str, data: ColumnData, room: int = sys.maxsize) -> Column:
+    """`data`, which has a scalar or a list for each sample, as a Column.
 
-
-def read_column(label: str, data: Any) -> Column:
-    """`data`, which has a scalar or a list for each sample, as a Column."""
+    Lists with more than `room` entries in all are refused before they are joined.
+    """
+    if type(data) is list:
+        return read_objects(label, data, room)
     if isinstance(data, Strings):
         return Column(label, data)
+    if isinstance(data, np.ndarray):
+        return _read_numpy(label, data, room)
     if is_bagged(data):
         if data.values().ndim > 1:
             raise too_deep(label)
         return replace(read_column(label, data.values()), lengths=data.lengths(), declared=True)
     if is_a(data, "pyarrow", "Array", "ChunkedArray"):
-        return read_arrow(label, data)
+        return read_arrow(label, data, room)
     if is_a(data, "pandas", "Series", "Index") or is_a(data, "pandas.api.extensions", "ExtensionArray"):
-        return _read_pandas(label, data)
+        return _read_pandas(label, data, room)
     if is_a(data, "polars", "Series"):
-        return _read_polars(label, data)
+        return _read_polars(label, data, room)
     if is_a(data, "awkward", "Array"):
-        return _read_awkward(label, data)
+        return _read_awkward(label, data, room)
     if device_of(data) is not CPU:
         raise TypeError(
             f"{label} is on the GPU, and is needed on the host; move it with .get() or .to('cpu')"
         )
     if is_a(data, "scipy.sparse", "sparray", "spmatrix"):
         raise TypeError(f"{label} is a sparse matrix; use KeyedJaggedTensor.from_scipy")
-    if hasattr(data, "__array__"):
-        return _read_numpy(label, np.asanyarray(data))
+    if hasattr(data, "__array__") or isinstance(data, array.array):
+        return _read_numpy(label, np.asanyarray(data), room)
     if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
         raise TypeError(f"{label} must be a sequence or an array, got {type(data).__name__}")
-    return read_objects(label, list(data))
+    if isinstance(data, set | frozenset):
+        return replace(read_objects(label, in_one_order(data), room), ordered=False)
+    return read_objects(label, list(data), room)
 
 
-def _read_numpy(label: str, array: np.ndarray) -> Column:
+def _read_numpy(label: str, array: np.ndarray, room: int) -> Column:
     if array.ndim == 0:
         raise TypeError(f"{label} must be a sequence or an array, got a scalar")
     if array.ndim > 2:
         raise too_deep(label)
-    values, present = np.asarray(array).reshape(-1), None
-    if is_a(array, "numpy.ma", "MaskedArray"):
+    values, present, dtype = np.asarray(array).reshape(-1), None, array.dtype
+    if type(array) is not np.ndarray and is_a(array, "numpy.ma", "MaskedArray"):
         present = ~np.ma.getmaskarray(array).reshape(-1)
         values = values[present]
-    if values.dtype.kind in "OSUT":
-        column = read_objects(label, values.tolist())
+    if is_real(dtype):
+        column = Column(label, CPU.contiguous(values))
+    else:
+        # `tolist` would turn records into tuples, and some times into integers.
+        as_python = (dtype.kind in "OSUTV" and not dtype.names) or dtype == "M8[D]"
+        column = read_objects(label, values.tolist() if as_python else list(values), room)
         if column.lengths is not None and (array.ndim == 2 or present is not None):
             raise too_deep(label)
-    else:
-        column = Column(label, numbers(label, values))
     if present is not None:
-        if column.present is not None:
-            present[present.copy()] = column.present
-        column = replace(column, present=mask_or_none(present))
+        column = column.within(present)
     return column if array.ndim == 1 else replace(column, lengths=np.full(len(array), array.shape[1]))
 
 
-def _read_pandas(label: str, series: Any) -> Column:
+def _read_pandas(label: str, series: pandas.Series, room: int) -> Column:
     pd = sys.modules["pandas"]
-    if isinstance(series.dtype, np.dtype):
-        return _read_numpy(label, series.to_numpy())
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind not in "mM":
+        return _read_numpy(label, series.to_numpy(), room)
     array = getattr(series, "array", series)
     if isinstance(array, pd.arrays.ArrowExtensionArray):
-        return read_arrow(label, array.__arrow_array__())
+        return read_arrow(label, array.__arrow_array__(), room)
     if isinstance(array, pd.Categorical):
         # The categories are the ids. Codes differ between two frames of the same data.
-        categories = read_column(label, array.categories)
-        if categories.lengths is not None:
-            raise not_ids(label, "categories that are lists")
-        present = array.codes >= 0
-        return Column(label, categories.values[array.codes[present]], mask_or_none(present))
-    if hasattr(array.dtype, "numpy_dtype") and array.dtype.kind in "biuf":
+        present, categories = array.codes >= 0, array.categories
+        codes = array.codes[present]
+        if len(categories) > len(codes):  # a batch cut from a large frame keeps all its categories
+            categories, codes = categories.take(codes), slice(None)
+        column = read_column(label, categories)
+        if column.lengths is not None or column.present is not None:
+            return _read_numpy(label, np.asarray(array, object), room)
+        return column.holding(column.values[codes]).within(present)
+    # Nullable and sparse numbers. As objects they would lose their width; with NaN, integers their digits.
+    dtype = getattr(array.dtype, "numpy_dtype", getattr(array.dtype, "subtype", None))
+    if array.dtype.kind in "biuf" and isinstance(dtype, np.dtype):
         present = ~np.asarray(array.isna())
-        values = array[present].to_numpy(array.dtype.numpy_dtype)
-        return Column(label, numbers(label, values), mask_or_none(present))
-    return _read_numpy(label, np.asarray(array, object))
+        return Column(label, CPU.contiguous(array[present].to_numpy(dtype))).within(present)
+    return _read_numpy(label, np.asarray(array, object), room)
 
 
-def _read_polars(label: str, series: Any) -> Column:
+def _read_polars(label: str, series: polars.Series, room: int) -> Column:
     """Through Polars' own calls, since its users need not have pyarrow."""
-    pl = sys.modules["polars"]
-    if series.dtype == pl.Object:
-        return read_objects(label, series.to_list())
-    if isinstance(series.dtype, pl.List | pl.Array):
-        if isinstance(series.dtype.inner, pl.List | pl.Array):
-            raise too_deep(label)
-        lists = series.arr.to_list() if isinstance(series.dtype, pl.Array) else series
-        lengths = lists.list.len().fill_null(0)
+    pl, kind = sys.modules["polars"], series.dtype
+    if hasattr(kind, "ext_name"):
+        storage = _read_polars(label, series.ext.storage(), room)
+        return replace(storage, doubt=EXTENSION_DOUBTS.get(kind.ext_name()))
+    if isinstance(kind, pl.Struct) and len(kind.fields) == 1 and kind.fields[0].name in WRAPPERS:
+        return _read_polars(label, series.struct[0], room)
+    if isinstance(kind, pl.List | pl.Array):
+        lists = series.arr.to_list() if isinstance(kind, pl.Array) else series
+        lengths = lists.list.len().fill_null(0).cast(pl.Int64)
+        check_room(label, lengths.sum(), room)
         try:
             entries = lists.explode(empty_as_null=False, keep_nulls=False)
         except TypeError:  # older Polars always explodes an empty list into a null
             entries = lists.filter(lengths > 0).explode().head(lengths.sum())
-        return replace(_read_polars(label, entries), lengths=lengths.to_numpy(), declared=True)
+        column = _read_polars(label, entries, room)
+        if column.lengths is not None:
+            raise too_deep(label)
+        return replace(column, lengths=lengths.to_numpy(), declared=True)
+    wide = str(kind).endswith("Int128") or (isinstance(kind, pl.Decimal) and not kind.scale)
+    if wide or kind == pl.Null:
+        for integer in (pl.Int64, pl.UInt64):
+            if (narrow := series.cast(integer, strict=False)).null_count() == series.null_count():
+                return _read_polars(label, narrow, room)
+    is_text = kind == pl.String or isinstance(kind, pl.Categorical | pl.Enum)
+    if wide or not (is_text or kind.is_integer() or kind.is_float() or kind == pl.Boolean):
+        return read_objects(label, series.to_list(), room)
     present = None
     if series.null_count():
         present, series = series.is_not_null().to_numpy(), series.drop_nulls()
-    kind = series.dtype
-    if kind == pl.Null:
-        return Column(label, np.zeros(0, np.int64), present)
-    if kind == pl.Binary:
-        return Column(label, Strings.from_objects(series.to_list(), False), present)
-    if kind == pl.String or isinstance(kind, pl.Categorical | pl.Enum):
-        text = series.cast(pl.String)
-        data = text.str.join("").cast(pl.Binary).item()
-        return Column(
-            label, Strings.from_offsets(data, offsets_of(text.str.len_bytes().to_numpy()), True), present
-        )
-    if not (kind.is_integer() or kind.is_float() or kind == pl.Boolean) or str(kind).endswith("128"):
-        raise not_ids(label, kind)
-    return Column(label, numbers(label, series.to_numpy()), present)
+    if not is_text:
+        return Column(label, CPU.contiguous(series.to_numpy()), present)
+    text = series.cast(pl.String)
+    data, offsets = text.str.join("").cast(pl.Binary).item(), offsets_of(text.str.len_bytes().to_numpy())
+    return Column(label, Strings.from_offsets(data, offsets, True), present)
 
 
-def _read_awkward(label: str, array: Any) -> Column:
+def _read_awkward(label: str, array: awkward.Array, room: int) -> Column:
     ak = sys.modules["awkward"]
-    if array.fields:
-        raise not_ids(label, "records")
     if array.ndim > 2:
         raise too_deep(label)
-    if array.layout.minmax_depth[0] != array.layout.minmax_depth[1] or "union[" in str(array.type):
-        return read_objects(label, array.to_list())  # NumPy would promote a union's integers to floats
+    least, most = array.layout.minmax_depth
+    if array.fields or least != most or "union[" in str(array.type):
+        return read_objects(label, array.to_list(), room)  # NumPy would promote a union's integers to floats
     lengths = present = None
     if array.ndim == 2:
         lengths = ak.to_numpy(ak.fill_none(ak.num(array, axis=1), 0)).astype(np.int64)
+        check_room(label, int(lengths.sum()), room)
         array = ak.flatten(array, axis=1)
     if array.layout.is_option:
-        present, array = mask_or_none(~ak.to_numpy(ak.is_none(array))), ak.drop_none(array)
+        present, array = ~ak.to_numpy(ak.is_none(array)), ak.drop_none(array)
     layout = ak.to_packed(array).layout
     kind = layout.parameter("__array__")
     if kind == "categorical":
@@ -164,7 +170,7 @@ def _read_awkward(label: str, array: Any) -> Column:
     if kind in ("string", "bytestring"):
         layout = layout.to_ListOffsetArray64(True)
         data = np.ascontiguousarray(layout.content.data)
-        values: Any = Strings.from_offsets(data, np.asarray(layout.offsets), kind == "string")
+        column = Column(label, Strings.from_offsets(data, np.asarray(layout.offsets), kind == "string"))
     else:
-        values = np.zeros(0, np.int64) if layout.is_unknown else numbers(label, ak.to_numpy(layout))
-    return Column(label, values, present, lengths, declared=lengths is not None)
+        column = _read_numpy(label, np.zeros(0, np.int64) if layout.is_unknown else ak.to_numpy(layout), room)
+    return replace(column.within(present), lengths=lengths, declared=lengths is not None)

@@ -5,12 +5,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
+
+from jagged.backend.devices import CPU
+from jagged.backend.dtypes import Array
+from jagged.backend.kernels import item_kernel
+
+
+@item_kernel
+def _pack(item: int, lane: int, lanes: int, data: Array, starts: Array, offsets: Array, out: Array) -> None:
+    source, target = max(int(starts[item]), 0), max(int(offsets[item]), 0)
+    for place in range(min(min(int(offsets[item + 1]), len(out)) - target, len(data) - source)):
+        out[target + place] = data[source + place]
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """0, then the running sum of `lengths`, as int64."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
@@ -24,10 +36,10 @@ class Strings:
     is_text: bool = True  # whether they came as str, or as bytes
 
     @classmethod
-    def from_offsets(cls, data: Any, offsets: np.ndarray, is_text: bool) -> "Strings":
+    def from_offsets(cls, buffer: bytes | np.ndarray, offsets: np.ndarray, is_text: bool) -> "Strings":
         offsets = offsets.astype(np.int64)
-        data = np.frombuffer(data, np.uint8)
-        data.flags.writeable = False  # Numba compiles once for each kind of array
+        data = np.frombuffer(buffer, np.uint8)
+        data.setflags(write=False)  # Numba compiles once for each kind of array
         return cls(data, offsets[:-1], offsets[1:], is_text)
 
     @classmethod
@@ -43,22 +55,23 @@ class Strings:
 
     def packed(self) -> tuple[np.ndarray, np.ndarray]:
         """The bytes of these strings alone, end to end, and their offsets."""
-        lengths = self.ends - self.starts
-        offsets = offsets_of(lengths)
-        return self.data[np.repeat(self.starts - offsets[:-1], lengths) + np.arange(offsets[-1])], offsets
+        offsets = offsets_of(self.ends - self.starts)
+        data = np.zeros(offsets[-1], np.uint8)
+        CPU.launch(_pack, len(self), self.data, self.starts, offsets, data, work=len(data))
+        return data, offsets
 
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | np.integer | slice | np.ndarray) -> Any:
         if isinstance(index, int | np.integer):
             raw = self.data[self.starts[index] : self.ends[index]].tobytes()
             return raw.decode("utf-8", "surrogatepass") if self.is_text else raw
         starts, ends = np.ascontiguousarray(self.starts[index]), np.ascontiguousarray(self.ends[index])
         return Strings(self.data, starts, ends, self.is_text)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[str | bytes]:
         return map(self.__getitem__, range(len(self)))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(np.fromiter(self, object, len(self)), dtype)

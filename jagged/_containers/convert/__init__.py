@@ -5,9 +5,10 @@ KeyedJaggedTensor. No library is imported until one of its objects has been hand
 """
 
 from jagged._columns.arrow import arrow_columns
-from jagged._columns.sources import frame_columns
+from jagged._columns.frames import frame_columns
 from jagged._containers.convert.arrow import to_arrow
-from jagged._containers.convert.batch import Encoders, from_columns, from_padded, from_pairs
+from jagged._containers.convert.batch import from_columns, from_padded, from_pairs
+from jagged._containers.convert.encoding import Encoders
 from jagged._containers.convert.sparse import from_scipy, to_scipy
 from jagged._containers.convert.torchrec import from_torchrec, to_torchrec
 

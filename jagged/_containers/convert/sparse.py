@@ -1,35 +1,42 @@
 """SciPy sparse matrices, with a row for each sample and a column for each id."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jagged._arguments import checked_integer
-from jagged._columns.column import Column, is_a, numbers
+from jagged._columns.column import Column, is_a
+from jagged._columns.frames import ColumnData
+from jagged._columns.messages import brief
+from jagged._columns.sources import read_column
 from jagged._containers.by_key import views
-from jagged._containers.convert.batch import Arguments, assemble, checked_keys
+from jagged._containers.convert.batch import Arguments, assemble, check_samples, checked_keys
 from jagged._containers.key_layout import KeyLayout, look_up
 from jagged._ops.layout import Bags, lengths_of, offsets_of
 
 
-def from_scipy(matrices: Any, weighted: bool) -> Arguments:
+def from_scipy(matrices: Mapping[str, ColumnData], weighted: bool) -> Arguments:
     if not isinstance(matrices, Mapping):
         raise TypeError(f"expected a dict such as {{'key': matrix}}, got {type(matrices).__name__}")
     keys, columns, weights = checked_keys(list(matrices)), [], []
-    for key, matrix in matrices.items():
-        label = f"matrix {key!r}"
+    labelled = [(f"matrix {brief(key)}", matrix) for key, matrix in matrices.items()]
+    for label, matrix in labelled:
         if not is_a(matrix, "scipy.sparse", "sparray", "spmatrix"):
             raise TypeError(f"{label} must be a SciPy sparse matrix, got {type(matrix).__name__}")
         if matrix.ndim != 2:
             raise ValueError(f"{label} must be 2-D, got shape {matrix.shape}")
+    # Before CSR, which takes memory for every row.
+    check_samples([(label, matrix.shape[0]) for label, matrix in labelled])
+    for label, matrix in labelled:
         csr = matrix.tocsr()
         if not csr.has_canonical_format:
             csr = csr.copy()  # SciPy sorts such a matrix in place whenever it likes
         lengths = np.diff(csr.indptr)
         columns.append(Column(label, csr.indices[: csr.nnz], lengths=lengths))
         weights.append(
-            Column(label, numbers(label, csr.data[: csr.nnz]), lengths=lengths) if weighted else None
+            replace(read_column(label, csr.data[: csr.nnz]), lengths=lengths) if weighted else None
         )
     return assemble(keys, columns, weights)
 

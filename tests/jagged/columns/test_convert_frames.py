@@ -59,6 +59,7 @@ INT64, WORD = st.integers(-(2**63), 2**63 - 1), st.text("aé", max_size=2)
 
 
 @routes
+@pytest.mark.filterwarnings("ignore:.*holds the text ''")
 @given(
     st.lists(st.tuples(st.none() | INT64, cells(INT64), cells(st.integers(0, 9)), cells(WORD)), max_size=8),
     st.integers(0, 2),

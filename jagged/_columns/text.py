@@ -1,0 +1,181 @@
+"""Signs that text is not the id that it stands for, as CSV files and warehouse exports leave them.
+
+A kernel looks at both ends of every string, and inside a few. Only if it finds something does
+Python weigh the evidence, on a sample.
+"""
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from jagged._columns.column import Column
+from jagged._columns.strings import Strings
+from jagged.backend.devices import CPU
+from jagged.backend.dtypes import Array
+from jagged.backend.kernels import item_kernel
+
+_SAMPLE = 64
+_LONGEST = 400  # bytes read of one string
+_MARKERS = ("", "nan", "NaN", "NULL", "null", "None", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", r"\N")
+_WORDS = np.array([int.from_bytes(b"\1" + marker.encode()) for marker in _MARKERS])
+# Among values like these, they are Namibia and the step below "Low".
+_GENUINE_BESIDE = {"NA": re.compile("[A-Z]{2}"), "None": re.compile("[A-Z][a-z]+")}
+_PLAIN, _SEPARATED, _BRACKETED, _FLOAT, _PADDED, _MARKER = range(6)  # marker i is _MARKER + i
+_PADDING = " \t\r\n\0\xa0\ufeff"
+
+
+@item_kernel
+def _classify(
+    item: int, lane: int, lanes: int, data: Array, starts: Array, ends: Array, step: int, codes: Array
+) -> None:
+    start, end = max(int(starts[item]), 0), min(int(ends[item]), len(data))
+    if end <= start:
+        codes[item] = _MARKER
+        return
+    first, last, size = int(data[start]), int(data[end - 1]), end - start
+    if size <= 4:
+        word = 1
+        for place in range(start, end):
+            word = word << 8 | int(data[place])
+        for marker in range(len(_WORDS)):
+            if word == _WORDS[marker]:
+                codes[item] = _MARKER + marker
+                return
+    point = end - 1
+    while point > start and data[point] == ord("0"):
+        point -= 1
+    # In UTF-8 a byte order mark starts with EF BB, and a no-break space is C2 A0.
+    head, tail = (first << 8 | int(data[start + 1]), int(data[end - 2]) << 8 | last) if size > 1 else (0, 0)
+    if first <= ord(" ") or last <= ord(" ") or head == 0xEFBB or head == 0xC2A0 or tail == 0xC2A0:
+        codes[item] = _PADDED
+    elif (point < end - 1 and data[point] == ord(".")) or (size > 6 and data[end - 3] == ord("+")):
+        codes[item] = _FLOAT
+    elif first == ord("[") or first == ord("{") or first == ord("("):
+        codes[item] = _BRACKETED
+    elif item % step == 0:
+        for place in range(start + 1, min(end, start + _LONGEST)):
+            byte = data[place]
+            after_digit = byte == ord(" ") and ord("0") <= data[place - 1] <= ord("9")
+            if byte == ord("|") or byte == ord(",") or byte == ord(";") or byte == ord("\t") or after_digit:
+                codes[item] = _SEPARATED
+                return
+
+
+def doubt_about_text(column: Column, rows: np.ndarray | None = None) -> str | None:
+    """What looks wrong with a column of Strings, which an encoder may have mapped to `rows`."""
+    strings, count = column.values, len(column.values)
+    codes, step = np.zeros(count, np.uint8), count // _SAMPLE | 1
+    CPU.launch(_classify, count, strings.data, strings.starts, strings.ends, step, codes, work=16 * count)
+    if not np.count_nonzero(codes):
+        return None
+    if column.lengths is not None:  # "null" among other words is a word
+        lengths = column.values_per_sample()
+        codes[(codes >= _MARKER) & np.repeat(lengths > 1, lengths)] = _PLAIN
+    found = np.flatnonzero(np.bincount(codes[codes != _PLAIN])).tolist()
+
+    def read(places: np.ndarray) -> dict[str, int]:
+        return dict(zip(_texts(strings[places]), (places if rows is None else rows[places]).tolist()))
+
+    sample = read(np.arange(0, count, step))
+    doubt = _missing([_MARKERS[code - _MARKER] for code in found if code >= _MARKER], sample)
+    if strings.is_text:
+        if not doubt and _BRACKETED in found:
+            doubt = _written_lists(sample)
+        if not doubt and _SEPARATED in found:
+            doubt = _separated(sample)
+        for code, judge in ((_PADDED, _padded), (_FLOAT, _floats)):
+            if not doubt and code in found:
+                doubt = judge(read(np.flatnonzero(codes == code)[:_SAMPLE]), sample)
+    return doubt
+
+
+def _texts(strings: Strings) -> list[str]:
+    """A long string loses its middle."""
+    data, half = strings.data.data, _LONGEST // 2
+    cells = [data[start:end] for start, end in zip(strings.starts.tolist(), strings.ends.tolist())]
+    cells = [
+        cell if len(cell) <= _LONGEST else memoryview(b"".join((cell[:half], cell[-half:]))) for cell in cells
+    ]
+    return [str(cell, "utf-8", "replace") for cell in cells]
+
+
+def _missing(markers: list[str], sample: dict[str, int]) -> str | None:
+    for marker in markers:
+        peer = _GENUINE_BESIDE.get(marker)
+        if not peer or not any(peer.fullmatch(text) for text in sample if text != marker):
+            return (
+                f"holds the text {marker!r}, which counts as an id, though some readers take it for a "
+                "missing value; if it is one, replace it with null (in pyarrow.csv: "
+                "strings_can_be_null=True; in Polars: null_values)"
+            )
+    return None
+
+
+def _written_lists(sample: dict[str, int]) -> str | None:
+    # "[deleted]" and "{a GUID}" are no lists. These are: empty, of numbers, with quotes or with commas.
+    clear = any(re.fullmatch(r"""[\[{]([-\d\s.]*|['"].*)[\]}]|[\[{(].*,.*[\]})]""", x, re.S) for x in sample)
+    enclosed = sum(text[:1] + text[-1:] in ("[]", "{}", "()") for text in sample)
+    if clear and 2 * enclosed >= len(sample):
+        return (
+            "holds lists written as text, such as '[1, 2]', and each whole cell counts as one id; parse "
+            "them into lists first (json.loads or ast.literal_eval), or keep them in Parquet"
+        )
+    return None
+
+
+def _separated(sample: dict[str, int]) -> str | None:
+    """Titles, addresses and compound keys have separators too, but their parts keep their places."""
+    for separator in "|;,\t ":
+        cells = [text.split(separator) for text in sample if text]
+        parts = [part for cell in cells if len(cell) > 1 for part in cell]
+        if 10 * sum(len(cell) > 1 for cell in cells) < len(cells) or not parts:
+            continue
+        if separator == " " and not all(part[-1:].isdigit() for part in parts):
+            continue
+        # Whether a part comes alone, first or later.
+        roles = {(part.strip(), i > 0, len(cell) > 1) for cell in cells for i, part in enumerate(cell)}
+        places = Counter(part for part, _, _ in roles)
+        moving = 2 * sum(places[part.strip()] > 1 for part in parts) > len(parts)
+        # Prose has spaces, and numbers in groups have leading zeros.
+        bare = not any(part != part.strip() or re.match(r"0\d", part) for part in parts)
+        if moving or (bare and len(set(map(len, cells))) > 1):
+            return (
+                f"seems to hold several ids in a cell, joined by {separator!r}, but each whole cell counts "
+                f"as one id; split them into lists first, as with .str.split({separator!r})"
+            )
+    return None
+
+
+def _twins(suspects: dict[str, int], clean: list[str], sample: dict[str, int]) -> set[bool]:
+    """For the suspects whose clean spelling occurs too: whether the two have different rows."""
+    return {sample[text] != row for text, row in zip(clean, suspects.values()) if text in sample}
+
+
+def _padded(suspects: dict[str, int], sample: dict[str, int]) -> str | None:
+    suspects = {text: row for text, row in suspects.items() if text != text.strip(_PADDING)}
+    twins = _twins(suspects, [text.strip(_PADDING) for text in suspects], sample)
+    # A stray space after a title is ordinary. Around a code, or around most values, it is not.
+    codes = not any(" " in text.strip(_PADDING) for text in sample)
+    most = 2 * sum(text != text.strip(_PADDING) for text in sample) > len(sample)
+    marked = any(text.startswith("\ufeff") for text in suspects)
+    if suspects and (any(twins) if twins else codes or most or marked):
+        return (
+            "holds text with white space or a byte order mark around it, which makes it another id than the "
+            "bare text; strip it (and read files with encoding='utf-8-sig')"
+        )
+    return None
+
+
+def _floats(suspects: dict[str, int], sample: dict[str, int]) -> str | None:
+    suspects = {x: row for x, row in suspects.items() if re.fullmatch(r"-?\d+\.(0+|\d+[eE]\+\d\d)", x)}
+    twins = _twins(suspects, [text.partition(".")[0] for text in suspects], sample)
+    # Versions and ratings are short, and come with other fractions.
+    fractions = any(re.fullmatch(r"-?\d+\.\d*[1-9]\d*", text) for text in sample)
+    long = any(re.match(r"-?\d{3}|.*\+", text) for text in suspects)
+    if any(twins) if twins else long and not fractions:
+        return (
+            "holds integers written as floats, such as '19119.0', which is another id than '19119' and may "
+            "be rounded; keep the column as integers (in pandas: dtype='Int64') before it becomes text"
+        )
+    return None

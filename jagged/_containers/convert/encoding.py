@@ -1,0 +1,77 @@
+"""From a column of raw ids to a column of rows."""
+
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jagged._columns.column import Column
+from jagged._columns.messages import brief, not_ids
+from jagged._columns.strings import Strings
+from jagged._columns.text import doubt_about_text
+from jagged.backend.dtypes import Array
+
+Encoders = Mapping[str, Callable[[Array], ArrayLike]]
+
+
+def encoded(key: str, column: Column, encoders: Encoders) -> Column:
+    """The column with integers for values."""
+    if key not in encoders:
+        return _unencoded(key, column)
+    if not callable(encoders[key]):
+        raise TypeError(
+            f"encoders[{brief(key)}] must be a Vocabulary or a function, got {brief(encoders[key])}"
+        )
+    refusal = None
+    try:
+        ids = column.as_ids()
+    except (TypeError, ValueError, OverflowError) as error:
+        # An encoder may know what to do with times or prices. None can bring a rounded id back.
+        ids, refusal = column.without_nan(), error
+        if isinstance(error, ValueError) and not _has_fractions(ids):
+            raise
+    if not len(ids.values):
+        return _unencoded(key, ids)
+    raw = column.values if column.holds_objects() and isinstance(ids.values, Strings) else ids.values
+    try:
+        rows = np.asarray(encoders[key](raw))
+    except Exception as error:
+        if refusal is not None and type(error) is type(refusal):
+            raise refusal from error
+        error.add_note(f"while encoding {column.label}")
+        raise
+    if rows.shape != (len(raw),) or rows.dtype.kind not in "iu":
+        raise ValueError(
+            f"encoders[{brief(key)}] must return {len(raw)} integers, got {rows.dtype} of shape {rows.shape}"
+        )
+    result = ids.holding(rows)
+    if isinstance(ids.values, Strings):
+        result.doubt = doubt_about_text(ids, rows)
+    return result
+
+
+def _has_fractions(column: Column) -> bool:
+    values = column.values
+    if column.holds_objects():
+        values = np.array([x for x in values if isinstance(x, float | np.floating | Decimal)], np.float64)
+    return bool((values != np.trunc(values)).any())
+
+
+def _unencoded(key: str, column: Column) -> Column:
+    ids = column.as_ids()
+    if not isinstance(ids.values, Strings):
+        return ids
+    if not len(ids.values):
+        return ids.holding(np.zeros(0, np.int64))
+    if column.holds_objects() and not isinstance(column.values[0], str | bytes):
+        raise not_ids(column.label, column.values[0])
+    example = ids.quote(ids.first_non_number() or 0)
+    if doubt := doubt_about_text(ids):
+        raise TypeError(
+            f"{ids.label} holds strings, such as {example}, which need `encoders`. It also {doubt}"
+        )
+    raise TypeError(
+        f"{ids.label} holds strings, such as {example}; map them to rows with "
+        f"encoders={{{brief(key)}: Vocabulary(column)}} or with hash_ids, or leave the column out"
+    )
