@@ -14,10 +14,12 @@ from jagged.backend.runtime.memory import require_memory
 from jagged.pickling import PickledByName
 
 _GROUP = 128  # samples whose searches advance together
+_LINE = 8  # times in a cache line
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)  # odd, so that no two owners have the same product with it
 
 
 @inline
-def _bisect_together(ascending: Array, keys: Array, lows: Array, sizes: Array) -> None:
+def _bisect_together(ascending: Array, keys: Array, lows: Array, sizes: Array, below: Array) -> None:
     """Move each of `lows` past those of the next `sizes` entries that are below its key.
 
     Taking one step of every search in turn, with no branch on the data, lets their cache misses overlap.
@@ -25,41 +27,49 @@ def _bisect_together(ascending: Array, keys: Array, lows: Array, sizes: Array) -
     longest = 0
     for i in range(len(sizes)):
         longest = max(longest, sizes[i])
-    last = len(ascending) - 1
     while longest > 0:
+        # In one loop, LLVM would turn the comparison into a branch.
+        for i in range(len(sizes)):
+            below[i] = ascending[np.uint64(max(lows[i] + ((sizes[i] - 1) >> 1), 0))] < keys[i]
         for i in range(len(sizes)):
             half = (sizes[i] + 1) >> 1
-            lows[i] += half * (ascending[min(np.uint64(lows[i] + half - 1), np.uint64(last))] < keys[i])
+            lows[i] += half & -below[i]
             sizes[i] -= half
         longest >>= 1
 
 
 @item_kernel
 def _find_events(
-    group: int, lane: int, lanes: int, known: Array, lowest: int, offsets: Array, times: Array,
-    owners: Array, signs_differ: int, before: Array, max_length: int, scratch: Array,
+    group: int, lane: int, lanes: int, known: Array, directory: Array, shift: int, offsets: Array,
+    times: Array, marks: Array, keys: Array, refused: Array, before: Array, max_length: int, scratch: Array,
 ) -> None:  # fmt: skip
     """Leaves each sample's first event in `scratch[0]`, and how many it has in `scratch[1]`."""
     part = slice(group * _GROUP, (group + 1) * _GROUP)
-    owners, starts, sizes, ends = owners[part], scratch[0][part], scratch[1][part], scratch[2][part]
+    keys, starts, sizes, ends = keys[part], scratch[0][part], scratch[1][part], scratch[2][part]
+    below, lows = scratch[3][part], scratch[4][part]
     if len(known):
-        for i in range(len(owners)):
-            starts[i], sizes[i] = 0, len(known) - 1
-        _bisect_together(known, owners, starts, sizes)
-    for i in range(len(owners)):
-        if len(known):
-            slot = np.uint64(starts[i])
-            found = known[slot] == owners[i]
-        else:
-            slot = np.uint64(owners[i]) - np.uint64(lowest)
-            found = slot < np.uint64(len(offsets) - 1)
+        for i in range(len(keys)):
+            prefix = keys[i] >> np.uint64(shift)
+            starts[i], sizes[i] = directory[prefix], directory[prefix + np.uint64(1)] - directory[prefix]
+        _bisect_together(known, keys, starts, sizes, below)
+    for i in range(len(keys)):
+        slot = np.uint64(starts[i]) if len(known) else keys[i]
+        found = slot < np.uint64(len(offsets) - 1) and (not len(known) or known[slot] == keys[i])
         start = end = 0
-        if found and not (signs_differ and owners[i] < 0):
+        if found and not (len(refused) and refused[part][i]):
             start, end = offsets[slot], offsets[slot + np.uint64(1)]
-        starts[i], sizes[i], ends[i] = start, end - start, start if len(before) else end
+        starts[i], ends[i] = start, end
     if len(before):
-        _bisect_together(times, before[part], ends, sizes)
-    for i in range(len(owners)):
+        # The marks, each line's first time, mostly stay in the cache. They leave one line to fetch.
+        for i in range(len(keys)):
+            lows[i] = -(-starts[i] // _LINE)
+            sizes[i] = -(-ends[i] // _LINE) - lows[i]
+        _bisect_together(marks, before[part], lows, sizes, below)
+        for i in range(len(keys)):
+            start = max(starts[i], (lows[i] - 1) * _LINE)
+            ends[i], sizes[i] = start, min(ends[i], lows[i] * _LINE) - start
+        _bisect_together(times, before[part], ends, sizes, below)
+    for i in range(len(keys)):
         sizes[i] = min(ends[i] - starts[i], max_length)
         starts[i] = ends[i] - sizes[i]
 
@@ -113,15 +123,22 @@ class History(PickledByName):
         if ticks.shape != (count,):
             raise ValueError(f"times has shape {ticks.shape}, but owners has {count} entries")
 
-        # Owners that lie close together index the offsets directly. Others are searched for in `_known`.
-        self._lowest, self._known = int(ids.min()) if count else 0, np.zeros(0, np.int64)
+        # Owners that lie close together index the offsets directly. Others are scattered and sorted, and
+        # a directory of their leading bits leaves one or two of them to search.
+        self._lowest = int(ids.min()) if count else 0
+        self._known, self._directory, self._shift = np.zeros(0, np.uint64), np.zeros(0, np.int64), 0
         if not count or int(ids.max()) - self._lowest < count + 1024:
             slots = ids - self._lowest
         else:
-            self._known, slots = np.unique(ids, return_inverse=True)
+            self._known, slots = np.unique(ids.view(np.uint64) * _SCATTER, return_inverse=True)
+            bits = len(self._known).bit_length() - 1
+            self._shift = 64 - bits
+            prefixes = (self._known >> np.uint64(self._shift)).view(np.int64)
+            self._directory = scan(CPU, np.bincount(prefixes, minlength=1 << bits))
         self._offsets, order = scan(CPU, np.bincount(slots)), np.empty(count, np.int64)
         CPU.launch(_group_by_slot, 1, np.argsort(ticks, kind="stable"), slots, self._offsets.copy(), order)
-        self._ticks, self._values = ticks[order], CPU.contiguous(logged[order])
+        self._ticks = np.take(ticks, order, out=CPU.rows((count,), ticks.dtype), mode="clip")
+        self._marks, self._values = self._ticks[::_LINE].copy(), CPU.contiguous(logged[order])
         self._weights = None if scales is None else CPU.contiguous(scales[order])
 
     def __call__(
@@ -141,12 +158,15 @@ class History(PickledByName):
                 limits = np.full(len(ids), limits)
             elif limits.shape != ids.shape:
                 raise ValueError(f"before has shape {limits.shape}, but owners has {len(ids)} entries")
-        scratch = np.empty((3, len(ids)), np.int64)
+        signed, scratch = ids.view(np.int64), np.empty((5, len(ids)), np.int64)
+        keys = ids.view(np.uint64) * _SCATTER if len(self._known) else (signed - self._lowest).view(np.uint64)
+        # -1 and 2**64 - 1 have the same bits, but are not the same owner.
+        refused = signed < 0 if self._unsigned != (ids.dtype.kind == "u") else np.zeros(0, bool)
         CPU.launch(
             _find_events,
             -(-len(ids) // _GROUP),
-            *(self._known, self._lowest, self._offsets, self._ticks),
-            *(ids.view(np.int64), int(self._unsigned != (ids.dtype.kind == "u")), limits, longest, scratch),
+            *(self._known, self._directory, self._shift, self._offsets, self._ticks, self._marks),
+            *(keys, refused, limits, longest, scratch),
             work=512 * len(ids),
         )
         starts, offsets = scratch[0], scan(CPU, scratch[1])
