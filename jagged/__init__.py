@@ -4,7 +4,10 @@ from jagged import pickling as pickling
 from jagged._containers.jagged_tensor import JaggedTensor
 from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor
 from jagged._containers.keyed_tensor import KeyedTensor
+from jagged._ids.encoder import Encoder
+from jagged._ids.hasher import Hasher
 from jagged._ids.hashing import hash_ids
+from jagged._ids.id_map import IdMap
 from jagged._ids.vocabulary import Vocabulary
 from jagged._models.history import History
 from jagged._models.sampler import NegativeSampler
@@ -29,7 +32,10 @@ from jagged.backend.runtime.threads import get_num_threads, set_num_threads
 
 __all__ = [
     "Bucketized",
+    "Encoder",
+    "Hasher",
     "History",
+    "IdMap",
     "JaggedTensor",
     "KeyedJaggedTensor",
     "KeyedTensor",

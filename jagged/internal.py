@@ -16,15 +16,21 @@ from jagged._containers.view import (
     trusted_jagged_tensor,
     view_of,
 )
+from jagged._ids.embedded import encoder_tensors, restore_encoder
+from jagged._ids.encoder import Encoder
+from jagged._ids.id_map import ADMITTING, Admission, prepare_admission
 from jagged._ops.faults import raise_fault
 from jagged._storage.blocks import copy_rows, host_blocks
 from jagged._storage.files import FilePath, is_unsupported, replacing
 from jagged._storage.tensor_file import TensorFile, namespaced, open_tensors, write_tensors
 
 __all__ = [
+    "ADMITTING",
+    "Admission",
     "ArrayLike",
     "BatchLike",
     "BatchView",
+    "Encoder",
     "FilePath",
     "TensorFile",
     "abridged",
@@ -33,6 +39,7 @@ __all__ = [
     "as_size",
     "checked_integer",
     "copy_rows",
+    "encoder_tensors",
     "expanded_size",
     "frame_columns",
     "from_torchrec",
@@ -42,9 +49,11 @@ __all__ = [
     "key_offsets",
     "namespaced",
     "open_tensors",
+    "prepare_admission",
     "printable",
     "raise_fault",
     "replacing",
+    "restore_encoder",
     "trusted_batch",
     "trusted_jagged_tensor",
     "trusted_keyed_tensor",

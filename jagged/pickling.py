@@ -17,8 +17,8 @@ _MOVED = {
     "jagged._keyed_tensor": {"KeyedTensor": "jagged:KeyedTensor"},
     "jagged._vocabulary": {
         "Vocabulary": "jagged:Vocabulary",
-        "_IntegerIndex": "jagged._ids.vocabulary:_IntegerIndex",
-        "_StringIndex": "jagged._ids.vocabulary:_StringIndex",
+        "_IntegerIndex": "argparse:Namespace",  # any plain holder of attributes
+        "_StringIndex": "argparse:Namespace",
     },
     "jagged.backend.simulated_array": {
         "SimulatedArray": "jagged.backend.runtime.simulated_array:SimulatedArray"

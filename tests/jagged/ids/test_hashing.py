@@ -101,7 +101,7 @@ def test_patterned_ids_spread_evenly_and_seeds_are_unrelated(ids, threads):
 @pytest.mark.parametrize(
     ("ids", "settings", "error", "message"),
     [
-        ([1], {"num_rows": 0}, ValueError, "num_rows must be from 1"),
+        ([1], {"num_rows": 0}, ValueError, "num_rows must be at least 1"),
         ([1], {"num_rows": 1e6}, TypeError, "num_rows must be an integer"),
         ([1], {"seed": -1}, ValueError, "seed must be from 0"),
         (["a", None], {}, ValueError, "missing value at position 1"),

@@ -1,5 +1,6 @@
 import os
 import pickle
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
-from support import host, on
+from support import host, on, run_python
 
 from jagged import Vocabulary
 
@@ -34,6 +35,46 @@ def test_against_a_dict(ids, data, min_count, tmp_path):
         assert len(vocabulary) == len(kept) + 1
         assert vocabulary(seen + asked).tolist() == [rows.get(id_, 0) for id_ in seen + asked]
         assert vocabulary.decode(np.arange(len(vocabulary))).tolist() == [None, *kept]
+
+
+@pytest.mark.parametrize("ids", IDS, ids=["str", "bytes", "int64", "uint64"])
+@given(data=st.data(), min_count=st.integers(1, 2), max_size=st.integers(1, 5))
+def test_max_size_extend_and_counts(ids, data, min_count, max_size):
+    first, second = (data.draw(st.lists(ids, max_size=15)) for _ in range(2))
+    counts = dict(Counter(first).most_common(max_size - 1))
+    old = Vocabulary(first, 1, max_size=max_size)
+    new = old.extend(second, min_count)
+    assert old.decode(np.arange(len(old))).tolist() == [None, *counts]
+    for id_, count in Counter(second).most_common():
+        if id_ in counts or count >= min_count:
+            counts[id_] = counts.get(id_, 0) + count
+    assert new.decode(np.arange(len(new))).tolist() == [None, *counts]
+    assert new.counts.tolist() == [len(first + second) - sum(counts.values()), *counts.values()]
+    assert new(list(counts)).tolist() == list(range(1, len(new)))
+    assert [id_ in new for id_ in first + second] == [id_ in counts for id_ in first + second]
+
+
+def test_ids_whose_tags_collide_are_told_apart():
+    for spell in (np.asarray, lambda ids: ids.astype("S9")):  # 31-bit tags collide among this many
+        ids = spell(np.arange(400_000))
+        np.testing.assert_array_equal(Vocabulary(ids[:200_000])(ids), np.r_[1:200_001, [0] * 200_000])
+
+
+def test_a_set_gives_one_mapping_in_every_process():
+    code = "from jagged import Vocabulary; print(Vocabulary(set('abcdefg'))(list('abcdefg')))"
+    assert len({run_python(code, PYTHONHASHSEED=seed).stdout for seed in "12"}) == 1
+
+
+@pytest.mark.parametrize("width", [12, 200])
+def test_building_takes_a_few_times_the_text(width):
+    words = pytest.importorskip("pyarrow").array([f"{i:0{width}}" for i in range(50_000)])
+    Vocabulary(words[:9])
+    tracemalloc.start()
+    try:
+        Vocabulary(words)
+        assert tracemalloc.get_traced_memory()[1] < 5 * words.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_many_strings(threads):
@@ -78,6 +119,15 @@ def test_bad_input():
         Vocabulary(["7"])([7])
     with pytest.raises(ValueError, match="min_count"):
         Vocabulary([1], min_count=0)
+    with pytest.raises(ValueError, match="max_size"):
+        Vocabulary([1], max_size=0)
+    with pytest.raises(TypeError, match="holds integers, but got strings"):
+        Vocabulary([1]).extend(["a"])
+    with pytest.raises(OverflowError, match="both the ids -1 and"):
+        Vocabulary([-1]).extend([2**63])
+    with pytest.raises(ValueError, match="read-only"):
+        Vocabulary([1]).counts[0] = 1
+    assert not any(id_ in Vocabulary([7]) for id_ in ("7", None, 7.5, [7], 2**70, object()))
     with pytest.raises(TypeError, match="sequence"):
         Vocabulary("abc")
     for row in (-1, 2):
@@ -88,6 +138,7 @@ def test_bad_input():
 def test_version_1_files_still_load():
     words = Vocabulary.load(FILES / "words-v1.safetensors")
     assert words(["pear", "naïve", "", "fig"]).tolist() == [1, 2, 3, 0]
+    assert words.counts is None and words.extend(["fig"]).counts is None
     numbers = Vocabulary.load(FILES / "numbers-v1.safetensors")
     assert numbers.decode([1, 2]).tolist() == [2**64 - 1, 7]
 
@@ -131,12 +182,14 @@ def test_bad_paths(tmp_path):
     ("tensors", "metadata", "message"),
     [
         ({"ids": np.arange(2)}, {"format": "other"}, "something else"),
-        ({"ids": np.arange(2)}, {"version": "2"}, "format version 2.*upgrade"),
+        ({"ids": np.arange(2)}, {"version": "3"}, "format version 3.*upgrade"),
         ({"ids": np.arange(2)}, {"kind": "float"}, "unknown kind"),
         ({"ids": np.ones(2, np.int64)}, {}, "repeats an id"),
         ({"ids": np.ones(2)}, {}, "wrong dtype"),
         ({"other": np.arange(2)}, {}, "ids"),
         ({"data": np.ones(2, np.uint8), "offsets": np.array([0, 9, 2])}, {"kind": "str"}, "offsets"),
+        ({"data": np.uint8([97, 255]), "offsets": np.array([0, 2])}, {"kind": "str"}, "UTF-8"),
+        ({"data": np.uint8([*"é".encode()]), "offsets": np.array([0, 1, 2])}, {"kind": "str"}, "UTF-8"),
     ],
 )
 def test_other_files_are_refused(tmp_path, tensors, metadata, message):

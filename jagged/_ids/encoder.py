@@ -1,0 +1,90 @@
+"""What Vocabulary, Hasher and IdMap share: how they are called, saved and pickled."""
+
+import abc
+import json
+from typing import Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+
+from jagged._ids.raw import Ids, RawIds, on_host, pack_short, read_flat, spread
+from jagged._ids.stored import Read, Tensors
+from jagged._storage.files import FilePath
+from jagged._storage.tensor_file import open_tensors, write_tensors
+from jagged.backend.devices import device_of, follows_data
+from jagged.backend.dtypes import Array
+from jagged.pickling import PickledByName
+
+Description: TypeAlias = dict[str, Any]  # JSON
+
+_VERSION = 2
+
+
+class Encoder(PickledByName, abc.ABC):
+    """Maps raw ids (integers, text or bytes) to rows: a `Vocabulary`, a `Hasher` or an `IdMap`."""
+
+    _FORMAT: ClassVar[str]
+    _NOUN: ClassVar[str]
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The rows that a table needs."""
+
+    @abc.abstractmethod
+    def _find(self, ids: Ids) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def _find_short(self, packed: np.ndarray, count: int) -> np.ndarray | None: ...
+
+    @abc.abstractmethod
+    def _describe(self) -> tuple[Description, Tensors]:
+        """All that the encoder is, in arrays that nothing will change."""
+
+    @abc.abstractmethod
+    def _restore(self, description: Description, read: Read) -> None:
+        """Set up a blank instance from what `_describe` gave, which came from a file and may be anything."""
+
+    def __call__(self, ids: RawIds) -> Array:
+        """The int64 row of each id, in the shape and on the device of `ids`; 0 if unknown or missing."""
+        if (packed := pack_short(ids)) is not None:
+            rows = self._find_short(packed, len(ids))  # type: ignore[arg-type]
+            if rows is not None:
+                return rows
+        return self._encode(ids)
+
+    @follows_data
+    def _encode(self, ids: RawIds) -> Array:
+        column, shape = read_flat(on_host(ids))
+        return device_of(ids).put(spread(self._find(column.values), column, shape))
+
+    def _knows(self, id_: object) -> bool:
+        try:
+            rows = self([id_])
+        except (TypeError, ValueError, OverflowError):  # no such id can be held
+            return False
+        return rows.shape == (1,) and bool(rows[0])
+
+    def save(self, path: FilePath) -> None:
+        """Write one safetensors file. A file already at `path` is replaced whole, or not at all."""
+        description, tensors = self._describe()
+        about = {"format": self._FORMAT, "version": str(_VERSION), "encoder": json.dumps(description)}
+        write_tensors(path, tensors, about)
+
+    @classmethod
+    def load(cls, path: FilePath) -> Self:
+        """Read what `save` wrote, and verify it. Nothing in the file is executed."""
+        encoder = cls.__new__(cls)
+        with open_tensors(path, cls._FORMAT, _VERSION, cls._NOUN) as file:
+            description = file.metadata if file.version == 1 else json.loads(file.metadata["encoder"])
+            encoder._restore(description, file.read)
+        return encoder
+
+    def __getstate__(self) -> dict[str, object]:
+        description, tensors = self._describe()
+        tensors.pop("slots", None)
+        # Our own attributes are slots, so `vars` holds just those of a user's subclass.
+        return {**vars(self), "_encoder": ({**description, "has_slots": False}, tensors)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        description, tensors = state["_encoder"]
+        self._restore(description, tensors.__getitem__)
+        vars(self).update({name: value for name, value in state.items() if name != "_encoder"})

@@ -1,0 +1,179 @@
+"""The one hash index behind vocabularies and id maps. Id i of its ids has row i + 1."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from jagged._columns.strings import Strings
+from jagged._ids import slots as kernels
+from jagged._ids.raw import Ids, integer_dtype, read_only
+from jagged.backend.devices import CPU, to_host
+from jagged.backend.dtypes import Array
+
+MAX_IDS = 2**31 - 2
+
+# A write that cannot fail and runs no Python code, so that no signal handler can come between two of them.
+Step: TypeAlias = Callable[[], object]
+
+_NO_DATA = read_only(np.zeros(0, np.uint8))
+
+
+def kernel_step(kernel: Callable[..., None], *arguments: object, rows: np.ndarray) -> Step:
+    """`kernel(*arguments, rows)` for later. It runs now on no rows, since compiling is Python code."""
+    kernel(*arguments, rows[:0])
+    return partial(kernel, *arguments, rows)
+
+
+def _keys(ids: Ids) -> kernels.Keys:
+    if isinstance(ids, Strings):
+        starts, ends = (read_only(np.ascontiguousarray(part, np.int64)) for part in (ids.starts, ids.ends))
+        return True, read_only(ids.data), starts, ends
+    bits = read_only(ids.view(np.int64) if ids.itemsize == 8 else ids.astype(np.int64))
+    return False, _NO_DATA, bits, bits
+
+
+def _free_slots(count: int) -> np.ndarray:
+    """At most two thirds of them are ever taken."""
+    if count > MAX_IDS:
+        raise ValueError(f"{count:,} ids pass the limit of {MAX_IDS:,}; give them in several calls")
+    return np.zeros(count + count // 2 + 1, np.int64)
+
+
+class Distinct(NamedTuple):
+    """The distinct ids of a sequence, in order of first appearance."""
+
+    firsts: np.ndarray  # where each first appears
+    counts: np.ndarray  # how often it does
+    places: np.ndarray  # for each id of the sequence, its place among them
+
+
+def distinct(ids: Ids) -> Distinct:
+    slots, places = _free_slots(len(ids)), np.arange(1, len(ids) + 1, dtype=np.int32)
+    kernels.link(slots, _keys(ids), places)
+    count = np.count_nonzero(slots)
+    del slots
+    found = Distinct(np.empty(count, np.int32), np.zeros(count, np.int64), places)
+    kernels.tally(places, found.firsts, found.counts)
+    return found
+
+
+class Index:
+    """Finds the rows of ids. `ids` are Strings, or contiguous int64 or uint64."""
+
+    def __init__(self, ids: Ids, slots: np.ndarray) -> None:
+        self.ids, self.slots = ids, slots
+        self._keys, self._read_slots = _keys(ids), read_only(slots)
+        self._is_unsigned = not isinstance(ids, Strings) and ids.dtype == np.uint64
+
+    @classmethod
+    def of(cls, ids: Ids, rows: np.ndarray | None = None) -> Self:
+        """The index of all `ids`, which must differ, or of those with these rows."""
+        index = cls(ids, _free_slots(len(ids)))
+        rows = np.arange(1, len(ids) + 1, dtype=np.int32) if rows is None else rows.astype(np.int32)
+        kernels.link(index.slots, index._keys, rows)
+        if np.count_nonzero(index.slots) != len(rows):
+            raise ValueError("it repeats an id")
+        return index
+
+    def find(self, ids: Ids) -> np.ndarray:
+        """The int64 row of each id, or 0. They must be of the index's kind, unless either is empty."""
+        if not len(ids) or not len(self.ids):
+            return np.zeros(len(ids), np.int64)
+        rows, keys = np.empty(len(ids), np.int64), _keys(ids)
+        groups, arguments = -(-len(ids) // kernels.GROUP), (self._read_slots, self._keys, keys, rows)
+        CPU.launch(kernels.find_group, groups, *arguments, work=128 * len(ids))
+        if not isinstance(ids, Strings) and (ids.dtype == np.uint64) != self._is_unsigned:
+            rows[keys[2] < 0] = 0  # -1 has the bits of 2^64 - 1, but is another id
+        return rows
+
+    def find_short(self, packed: np.ndarray, count: int) -> np.ndarray | None:
+        """`find` for what `pack_short` gives, or None if that needs a closer look."""
+        is_text = packed.itemsize == 1
+        if is_text != self._keys[0] or self._is_unsigned:
+            return None
+        rows, kernel = (
+            np.empty(count, np.int64),
+            kernels.find_short_text if is_text else kernels.find_short_integers,
+        )
+        kernel(self._read_slots, self._keys, packed, rows)
+        return rows
+
+    def decode(self, rows: Array, num_rows: int, used: int, holder: str) -> np.ndarray:
+        """The id of each row as a Python object; None for row 0, and for those past `used`."""
+        rows = np.asarray(to_host(rows))
+        if rows.size and rows.dtype.kind not in "iu":
+            raise TypeError(f"rows must be integers, got {rows.dtype}")
+        if (outside := (rows < 0) | (rows >= num_rows)).any():
+            raise IndexError(f"row {rows[outside][0]} is outside {holder}'s {num_rows} rows")
+        ids, owned = np.full(rows.shape, None, object), (rows > 0) & (rows <= used)
+        ids[owned] = np.asarray(self.ids[rows[owned].astype(np.int64) - 1], object)
+        return ids
+
+    def replacing(self, old_rows: np.ndarray, rows: np.ndarray, writes: list[Step]) -> list[Step]:
+        """Steps that forget `old_rows`, make `writes` to the ids, and then index `rows`."""
+        return [
+            kernel_step(kernels.unlink, self.slots, self._keys, rows=old_rows.astype(np.int32)),
+            *writes,
+            kernel_step(kernels.link, self.slots, self._keys, rows=rows.astype(np.int32)),
+        ]
+
+
+def write_step(array: np.ndarray, where: np.ndarray | slice, values: np.ndarray | int) -> Step:
+    return partial(operator.setitem, array, where, np.asarray(values, array.dtype))
+
+
+class GrowingIndex(Index):
+    """An index with room for a fixed number of ids, whose rows can change owner.
+
+    New text goes after the `filled` bytes of a buffer, which is packed afresh when it runs out.
+    """
+
+    filled = 0
+
+    @classmethod
+    def holding(cls, ids: Ids, capacity: int) -> "GrowingIndex":
+        """A copy of `ids`, followed by free rows."""
+        if isinstance(ids, Strings):
+            data, offsets = ids.packed()
+            starts, ends = (np.pad(part, (0, capacity - len(ids))) for part in (offsets[:-1], offsets[1:]))
+            padded: Ids = Strings(data, starts, ends, ids.is_text)
+        else:
+            padded = np.pad(ids, (0, capacity - len(ids)))
+        index = cls.of(padded, np.arange(1, len(ids) + 1))
+        index.filled = len(padded.data) if isinstance(padded, Strings) else 0
+        return index
+
+    def _with_room(self, text: Strings, size: int) -> "GrowingIndex":
+        if self.filled + size <= len(text.data):
+            return self
+        data, offsets = text.packed()
+        # Spare bytes in proportion to this work, so that it adds a constant to the cost of each new byte.
+        buffer = np.pad(data, (0, size + max(len(data) + size, len(text))))
+        index = GrowingIndex(Strings(buffer, offsets[:-1].copy(), offsets[1:], text.is_text), self.slots)
+        index.filled = len(data)
+        return index
+
+    def assigning(self, ids: Ids, rows: np.ndarray, evicted: np.ndarray) -> tuple["GrowingIndex", list[Step]]:
+        """Steps that give `rows` to `ids`, and the index to use after them. Nothing changes yet."""
+        if isinstance(ids, Strings):
+            assert isinstance(self.ids, Strings)
+            data, offsets = ids.packed()
+            index = self._with_room(self.ids, len(data))
+            text, first = index.ids, index.filled
+            assert isinstance(text, Strings)
+            writes = [
+                write_step(text.data, slice(first, first + len(data)), data),
+                write_step(text.starts, rows - 1, first + offsets[:-1]),
+                write_step(text.ends, rows - 1, first + offsets[1:]),
+                partial(setattr, index, "filled", first + len(data)),
+            ]
+        else:
+            index, held = self, self.ids
+            assert not isinstance(held, Strings)
+            if ids.dtype != held.dtype and (ids.view(np.int64) < 0).any():
+                index = GrowingIndex(held.view(integer_dtype([held, ids])), self.slots)
+            writes = [write_step(held.view(np.int64), rows - 1, ids.view(np.int64))]
+        return index, index.replacing(evicted, rows, writes)

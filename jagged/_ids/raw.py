@@ -1,0 +1,145 @@
+"""Raw ids in the two forms that kernels read: an array of integers, or Strings."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from jagged._arguments import ArrayLike
+from jagged._columns.column import Column
+from jagged._columns.sources import read_column
+from jagged._columns.strings import Strings, offsets_of
+from jagged.backend.devices import CPU, device_of, to_host
+from jagged.backend.kernels import inline
+
+# What a caller may pass: a scalar, a list, an array, or a column of pandas, Polars, Arrow or Awkward.
+RawIds: TypeAlias = ArrayLike | Iterable[object] | None
+Ids: TypeAlias = np.ndarray | Strings
+
+_SHORT = 200  # ids; a longer list repays the general path, which prefetches
+_AT_ONCE = 1 << 13
+
+
+def on_host(ids: RawIds) -> RawIds:
+    return ids if device_of(ids) is CPU else to_host(ids)
+
+
+def read_flat(ids: RawIds, label: str = "ids", spell: bool = False) -> tuple[Column, tuple[int, ...]]:
+    """Raw ids, from a scalar or a rectangular array, as a column of scalars and their shape."""
+    if type(ids) is Strings or (type(ids) is np.ndarray and ids.dtype == np.int64):
+        flat = ids if isinstance(ids, Strings) else CPU.contiguous(ids).reshape(-1)
+        return Column(label, flat), getattr(ids, "shape", (len(flat),))
+    shape = None
+    if ids is None or isinstance(ids, str | bytes | int | float | np.generic):
+        ids, shape = [ids], ()
+    elif isinstance(ids, np.ndarray):
+        ids, shape = np.ravel(ids), ids.shape
+    column = read_column(label, ids).as_ids(spell=spell)
+    if column.lengths is None:
+        return column, (column.entries,) if shape is None else shape
+    if shape is None and len(np.unique(column.lengths)) == 1:
+        return column, (column.samples, int(column.lengths[0]))
+    raise TypeError(
+        f"{label} holds lists of ids; to map them, pass this function or encoder in the `encoders` "
+        "of KeyedJaggedTensor.from_frame, or of a collection"
+    )
+
+
+def spread(rows: np.ndarray, column: Column, shape: tuple[int, ...]) -> np.ndarray:
+    """The rows of a column's values, in the caller's shape, with 0 for those that are missing."""
+    if column.present is None:
+        return rows.reshape(shape)
+    out = np.zeros(column.entries, np.int64)
+    out[column.present] = rows
+    return out.reshape(shape)
+
+
+def pack_short(ids: object) -> np.ndarray | None:
+    """A short list of int as int64, one of str as bytes with a zero between ids, anything else as None.
+
+    Reading a column in general takes longer than a whole request should.
+    """
+    if type(ids) is not list or not 0 < len(ids) <= _SHORT:
+        return None
+    try:
+        if type(ids[0]) is int:
+            return np.frombuffer(struct.pack(f"{len(ids)}q", *ids), np.int64)
+        data = "\0".join(ids).encode()
+    except (TypeError, UnicodeError, struct.error):
+        return None
+    return np.frombuffer(data, np.uint8) if data.count(0) == len(ids) - 1 else None
+
+
+@inline
+def end_of_id(data: np.ndarray, start: int) -> int:
+    """Where an id of `pack_short` ends."""
+    end = start
+    while end < len(data) and data[end] != 0:
+        end += 1
+    return end
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A view that cannot be written. Numba compiles once for each kind of array."""
+    view = array.view()
+    view.setflags(write=False)
+    return view
+
+
+def kind_of(ids: Ids) -> str:
+    return ("str" if ids.is_text else "bytes") if isinstance(ids, Strings) else "int"
+
+
+def take(ids: Ids, picks: np.ndarray) -> Ids:
+    """`ids[picks]`, in memory of their own, and with few temporaries."""
+    if not isinstance(ids, Strings):
+        return ids[picks]
+    offsets, firsts = np.zeros(len(picks) + 1, np.int64), range(0, len(picks), _AT_ONCE)
+    for first in firsts:
+        part = ids[picks[first : first + _AT_ONCE]]
+        offsets[first + 1 : first + 1 + len(part)] = offsets[first] + np.cumsum(part.ends - part.starts)
+    data = np.empty(offsets[-1], np.uint8)
+    for first in firsts:
+        packed = ids[picks[first : first + _AT_ONCE]].packed()[0]
+        data[offsets[first] :][: len(packed)] = packed
+    return Strings(data, offsets[:-1], offsets[1:], ids.is_text)
+
+
+def integer_dtype(parts: Sequence[np.ndarray]) -> type[np.integer]:
+    """int64 if it holds them all, or else uint64."""
+    highest = max((int(part.max(initial=0)) for part in parts if part.dtype.kind == "u"), default=0)
+    if highest < 2**63:
+        return np.int64
+    if (lowest := min(int(part.min(initial=0)) for part in parts)) < 0:
+        raise OverflowError(
+            f"no integer type holds both the ids {lowest} and {highest}; give all as int64, or all as uint64"
+        )
+    return np.uint64
+
+
+def join(parts: Sequence[Ids]) -> Ids:
+    """Ids of one kind, end to end. Integers become int64 or uint64."""
+    parts = [part for part in parts if len(part)] or [np.zeros(0, np.int64)]
+    if numbers := [part for part in parts if not isinstance(part, Strings)]:
+        dtype = integer_dtype(numbers)
+        if len(parts) == 1:
+            return numbers[0].astype(dtype, copy=False)
+        return np.concatenate(numbers, dtype=dtype, casting="unsafe")
+    texts = [part for part in parts if isinstance(part, Strings)]
+    if len(texts) == 1:
+        return texts[0]
+    offsets = offsets_of(np.concatenate([text.ends - text.starts for text in texts]))
+    data = np.concatenate([text.packed()[0] for text in texts])
+    return Strings(data, offsets[:-1], offsets[1:], texts[0].is_text)
+
+
+def require_kind(held: Ids, given: Ids, holder: str, label: str = "ids", storing: bool = False) -> None:
+    """Refuse ids of another kind than those held. Bytes may look text up, but are not stored beside it."""
+    kinds = kind_of(held), kind_of(given)
+    if len(held) and len(given) and kinds[0] != kinds[1] and (storing or "int" in kinds):
+        ours, theirs = ({"int": "integers", "str": "strings", "bytes": "bytes"}[kind] for kind in kinds)
+        example = given[0][:40] if isinstance(given, Strings) else int(given[0])
+        raise TypeError(
+            f"{holder} holds {ours}, but got {theirs}, such as {example!r}; convert {label} to {ours}"
+        )

@@ -1,0 +1,74 @@
+"""An index as tensors, and the checks on what a file holds."""
+
+import codecs
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from jagged._columns.strings import Strings
+from jagged._ids.index import Index
+from jagged._ids.raw import Ids, kind_of
+from jagged._storage.blocks import BLOCK_BYTES
+
+Read: TypeAlias = Callable[[str], np.ndarray]
+Tensors: TypeAlias = dict[str, np.ndarray]
+
+
+def vector(read: Read, name: str, *dtypes: type, length: int | None = None) -> np.ndarray:
+    """A 1-D tensor of one of these dtypes."""
+    array = read(name)
+    if array.dtype not in dtypes or array.ndim != 1 or length not in (None, len(array)):
+        raise ValueError(f"its tensor {name!r} has the wrong dtype or shape")
+    return array
+
+
+def _is_utf8(text: Strings) -> bool:
+    """Whether strings that lie end to end are each whole characters."""
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogatepass")
+    try:
+        for first in range(0, len(text.data), BLOCK_BYTES):
+            decoder.decode(text.data[first : first + BLOCK_BYTES].tobytes())
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        return False
+    return not (text.data[text.starts[text.starts < len(text.data)]] >> 6 == 0b10).any()
+
+
+def require_sound(ids: Ids) -> None:
+    """Refuse stored strings that overlap, or are not the text that they claim to be."""
+    if isinstance(ids, Strings):
+        if (ids.ends < ids.starts).any():
+            raise ValueError("its offsets do not match its strings")
+        if ids.is_text and not _is_utf8(ids):
+            raise ValueError("its text is not valid UTF-8")
+
+
+def index_tensors(index: Index) -> tuple[str, Tensors]:
+    """The kind of an index's ids, which lie end to end, and its tensors."""
+    ids = index.ids
+    if not isinstance(ids, Strings):
+        return "int", {"ids": ids, "slots": index.slots}
+    tensors = {"data": ids.data, "offsets": np.append(ids.starts, len(ids.data)), "slots": index.slots}
+    # Arrow lets broken text through. As bytes it keeps its rows, and the file will load.
+    return kind_of(ids) if ids.is_text and _is_utf8(ids) else "bytes", tensors
+
+
+def restore_index(kind: object, read: Read, has_slots: bool = True) -> Index:
+    """The inverse of `index_tensors`. Mapped tensors are used as they lie, unread; others are checked."""
+    if kind == "int":
+        ids: Ids = vector(read, "ids", np.int64, np.uint64)
+    elif kind in ("str", "bytes"):
+        data, offsets = vector(read, "data", np.uint8), vector(read, "offsets", np.int64)
+        if not len(offsets) or offsets[0] != 0 or offsets[-1] != len(data):
+            raise ValueError("its offsets do not match its strings")
+        ids = Strings(data, offsets[:-1], offsets[1:], kind == "str")
+    else:
+        raise ValueError(f"its ids are of the unknown kind {kind!r}")
+    if has_slots:
+        slots = vector(read, "slots", np.int64, length=len(ids) + len(ids) // 2 + 1)
+        if not slots.flags.writeable:
+            return Index(ids, slots)
+        del slots  # building them again is the check
+    require_sound(ids)
+    return Index.of(ids)
