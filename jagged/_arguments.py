@@ -3,7 +3,7 @@
 import operator
 import reprlib
 from collections.abc import Iterable, Sequence
-from typing import Protocol, SupportsIndex, TypeAlias, TypeVar, cast
+from typing import Any, Protocol, SupportsIndex, TypeAlias, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +11,7 @@ import numpy.typing as npt
 from jagged.backend.devices import CPU, Device, common_device, device_of
 from jagged.backend.dtypes import INDEX_DTYPES, INT32, INT64, Array, is_bfloat16
 
+_SEQUENCES = (list, tuple, range)
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
 
@@ -27,13 +28,13 @@ Number: TypeAlias = complex | np.generic
 Owned = TypeVar("Owned", bound=Array | None)
 
 
-def _from_sequence(items: Sequence[object], name: str) -> np.ndarray:
+def from_sequence(items: Sequence[Any], name: str) -> np.ndarray:
     """Like `np.array`, but integers never pass through float, and nothing at all is int64."""
     try:
         array = np.array(items)
     except ValueError as error:
         raise ValueError(f"{name} must be a flat or rectangular list of numbers: {error}") from None
-    if array.dtype != np.float64 and array.dtype != object:
+    if array.dtype.char not in "dO":  # float64 or object
         return array
     if not array.size:
         return array.astype(INT64)
@@ -53,8 +54,8 @@ def as_array(data: ArrayLike, name: str) -> Array:
     """`data` as an array of the device that holds it, with no copy if it is one already."""
     if type(data) is np.ndarray:
         return data
-    if isinstance(data, list | tuple | range):
-        return _from_sequence(data, name)
+    if isinstance(data, _SEQUENCES):
+        return from_sequence(data, name)
     if device_of(data) is not CPU:
         return cast(Array, data)
     if getattr(data, "_mask", None) is not None and np.ma.is_masked(data):
@@ -68,8 +69,8 @@ def is_number(dtype: np.dtype) -> bool:
 
 def as_numbers(data: ArrayLike, name: str, ndims: tuple[int, ...] = (1,)) -> Array:
     """A new view of numeric `data`, so that reshaping the original changes nothing here."""
-    array = as_array(data, name)
-    if not is_number(array.dtype):
+    array = data if type(data) is np.ndarray else as_array(data, name)
+    if array.dtype.kind not in "iuf" and not is_number(array.dtype):
         advice = "; hash_ids and Vocabulary turn strings into ids" if array.dtype.kind in "OUST" else ""
         raise TypeError(f"{name} must be numbers, got dtype {array.dtype}{advice}")
     if array.itemsize not in (1, 2, 4, 8, 16):
@@ -95,6 +96,8 @@ def as_integers(data: ArrayLike, name: str, ndim: int = 1, *, copy: bool = False
     array = as_array(data, name)
     if array.ndim != ndim:
         raise ValueError(f"{name} must be {ndim}-D, got shape {array.shape}")
+    if copy and type(array) is np.ndarray and array.dtype in INDEX_DTYPES:
+        return array.copy()
     device, dtype = device_of(array), array.dtype
     if dtype not in INDEX_DTYPES:
         if dtype.kind not in "iu" and array.size:
@@ -124,7 +127,7 @@ def checked_integer(
     return number
 
 
-as_size = checked_integer
+as_size = checked_integer  # until tbe/distributed takes the other name
 
 
 def as_size_or_none(value: SupportsIndex | None, name: str) -> int | None:
@@ -164,7 +167,7 @@ def shared_device(**arguments: ArrayLike | None) -> Device:
     """The device of the arguments that are arrays. Lists follow them: see `place`."""
     for value in arguments.values():
         if value is not None and type(value) is not np.ndarray and device_of(value) is not CPU:
-            arrays = {name: x for name, x in arguments.items() if not isinstance(x, list | tuple | range)}
+            arrays = {name: x for name, x in arguments.items() if not isinstance(x, _SEQUENCES)}
             return common_device(**arrays)
     return CPU
 
@@ -184,6 +187,6 @@ def place(array: Array, device: Device, name: str) -> Array:
 
 def read_only(array: Owned) -> Owned:
     """Protect an array that a container owns. Device arrays have no such flag."""
-    if type(array) is np.ndarray:
+    if isinstance(array, np.ndarray):
         array.setflags(write=False)
     return array

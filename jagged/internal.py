@@ -1,7 +1,8 @@
 """What `jagged` offers `optim` and `tbe`, beside `jagged.backend`. Not public."""
 
-from jagged._arguments import ArrayLike, as_array, as_size, checked_integer
+from jagged._arguments import ArrayLike, as_array, checked_integer
 from jagged._columns.frames import frame_columns
+from jagged._columns.sources import frame_columns
 from jagged._containers import html
 from jagged._containers.keyed_jagged_tensor import expanded_size
 from jagged._containers.keyed_tensor import trusted_keyed_tensor
@@ -36,7 +37,6 @@ __all__ = [
     "abridged",
     "as_array",
     "as_batch",
-    "as_size",
     "checked_integer",
     "copy_rows",
     "encoder_tensors",

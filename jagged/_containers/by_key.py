@@ -9,7 +9,7 @@ from jagged._arguments import ArrayLike, as_integers, as_weights, checked_intege
 from jagged._containers.key_layout import KeyLayout, layout_of, look_up
 from jagged._ops import faults, rearrange
 from jagged._ops.layout import Bags, lengths_of, offsets_of
-from jagged.backend.devices import CPU, to_host
+from jagged.backend.devices import CPU, device_of, follows_data, to_host
 from jagged.backend.dtypes import FLOAT32, INT64, Array
 
 Keyed = tuple[KeyLayout, Bags]
@@ -22,7 +22,12 @@ def read_starts(layout: KeyLayout, bags: Bags) -> tuple[int, ...]:
     offsets = offsets_of(bags)
     if bags.device is CPU:
         return tuple(map(offsets.item, layout.firsts))
-    return tuple(faults.read(offsets[bags.device.put(np.array(layout.firsts, INT64))], bags.fault))
+    return _read_at(offsets, layout.firsts, bags.fault)
+
+
+@follows_data
+def _read_at(offsets: Array, places: tuple[int, ...], fault: Array | None) -> tuple[int, ...]:
+    return tuple(faults.read(offsets[device_of(offsets).put(np.array(places, INT64))], fault))
 
 
 def views(layout: KeyLayout, bags: Bags, first: int, end: int) -> Bags:
@@ -100,7 +105,8 @@ def from_parts(keys: tuple[str, ...], parts: Sequence[Bags]) -> Keyed:
 
 def merged_weights(layout: KeyLayout, bags: Bags, given: Mapping[str, ArrayLike | None]) -> Array:
     """Weights for the whole batch: those `given` by key, and elsewhere its own, or ones."""
-    device, starts, done, pieces = bags.device, read_starts(layout, bags), 0, []
+    device, starts, done = bags.device, read_starts(layout, bags), 0
+    pieces: list[Array] = []
     old = device.xp.ones(len(bags.values), FLOAT32) if bags.weights is None else bags.weights
     for k, key in sorted((look_up(key, layout.positions), key) for key in given):
         own, name, weights = views(layout, bags, k, k + 1), f"the weights of key {key!r}", given[key]

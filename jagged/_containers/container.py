@@ -15,6 +15,7 @@ from jagged.backend.devices import CPU, Device, follows_data, move, to_host
 from jagged.backend.dtypes import Array, dtype_named
 
 _ARRAYS = ("_values", "_weights", "_lengths", "_offsets", "_fault")
+_HOST_TYPES = {np.ndarray, list, type(None)}
 _PACKED_BYTES = 4 << 20  # past this, a copy takes far longer than starting it does
 
 
@@ -28,8 +29,11 @@ class Container(Stateful):
 
     def _hold(self, bags: Bags) -> None:
         self._bags, self._device = bags, bags.device
-        read_only(bags.lengths)
-        read_only(bags.offsets)
+        if bags.device is CPU:
+            if bags.lengths is not None:
+                bags.lengths.setflags(write=False)
+            if bags.offsets is not None:
+                bags.offsets.setflags(write=False)
 
     def _with_offsets(self) -> Bags:
         return self._bags if self._bags.offsets is not None else self._complete()
@@ -41,8 +45,11 @@ class Container(Stateful):
     def _complete(self) -> Bags:
         """The bags with both lengths and offsets, which are kept."""
         device, values, weights, lengths, offsets, fault = bags = self._bags
-        if lengths is None or offsets is None:
-            self._hold(bags := Bags(device, values, weights, lengths_of(bags), offsets_of(bags), fault))
+        if lengths is None:
+            lengths = read_only(lengths_of(bags))
+        elif offsets is None:
+            offsets = read_only(offsets_of(bags))
+        self._bags = bags = Bags(device, values, weights, lengths, offsets, fault)
         return bags
 
     def _state(self) -> State:
@@ -71,7 +78,8 @@ class Container(Stateful):
 
     def lengths(self) -> Array:
         """The number of values in each bag."""
-        return lengths_of(self._with_lengths())
+        lengths = self._bags.lengths
+        return lengths_of(self._complete()) if lengths is None else lengths
 
     def lengths_or_none(self) -> Array | None:
         """The lengths, if they were given or have been derived."""
@@ -79,7 +87,8 @@ class Container(Stateful):
 
     def offsets(self) -> Array:
         """Where each bag starts, and where the last one ends."""
-        return offsets_of(self._with_offsets())
+        offsets = self._bags.offsets
+        return offsets_of(self._complete()) if offsets is None else offsets
 
     def offsets_or_none(self) -> Array | None:
         """The offsets, if they were given or have been derived."""
@@ -95,11 +104,14 @@ def bags_of(container: Container) -> Bags:
     return container._with_lengths()
 
 
+@follows_data
 def as_bags(
     values: ArrayLike, weights: ArrayLike | None, lengths: ArrayLike | None, offsets: ArrayLike | None
 ) -> Bags:
     """A constructor's arguments as arrays, which `checked` has yet to see."""
-    device = shared_device(values=values, weights=weights, lengths=lengths, offsets=offsets)
+    device: Device = CPU
+    if not {type(values), type(weights), type(lengths), type(offsets)} <= _HOST_TYPES:
+        device = shared_device(values=values, weights=weights, lengths=lengths, offsets=offsets)
     values = as_numbers(values, "values", (1, 2))
     weights = None if weights is None else as_weights(weights, len(values), (1, 2))
     lengths = None if lengths is None else as_integers(lengths, "lengths", copy=True)
@@ -122,14 +134,16 @@ def checked(bags: Bags, describe: Callable[[int], str] = layout.bag_number) -> B
         layout.check_offsets(offsets, len(values), describe)
         if type(lengths) is np.ndarray:
             layout.check_agreement(lengths, offsets, describe)
-    if device is CPU:
-        return bags
-    named = zip(Bags._fields[1:], bags[1:])
-    bags = Bags._make([device, *(None if x is None else place(x, device, name) for name, x in named)])
-    offsets = offsets_of(bags)
-    return bags._replace(
-        offsets=offsets, fault=layout.flag_malformed(device, offsets, bags.lengths, len(values))
-    )
+    return bags if device is CPU else _flagged(device, *bags[1:5])
+
+
+@follows_data
+def _flagged(device: Device, *arrays: Array | None) -> Bags:
+    named = zip(Bags._fields[1:], arrays)
+    placed: list[Any] = [None if array is None else place(array, device, name) for name, array in named]
+    offsets = offsets_of(bags := Bags(device, *placed))
+    fault = layout.flag_malformed(device, offsets, bags.lengths, len(bags.values))
+    return bags._replace(offsets=offsets, fault=fault)
 
 
 def moved(bags: Bags, device: Device, inverse: Array | None = None) -> tuple[Bags, Array | None]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
-from typing import Any, Self, SupportsIndex, overload
+from typing import Any, Self, SupportsIndex, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jagged._arguments import (
+    INT64_MAX,
     ArrayLike,
     DeviceLike,
     Number,
@@ -37,7 +38,6 @@ class JaggedTensor(Container):
     JaggedTensor([[3, 7], [], [5]], dtype=int64, device='cpu')
     """
 
-    @follows_data
     def __init__(
         self,
         values: ArrayLike,
@@ -138,13 +138,14 @@ class JaggedTensor(Container):
         >>> bags[0], bags[1:].to_lists(), bags[bags.lengths() > 0].to_lists()
         (array([3, 7]), [[], [5]], [[3, 7], [5]])
         """
-        if (
-            isinstance(index, bool | np.bool_)
-            or not isinstance(index, SupportsIndex)
-            or getattr(index, "ndim", 0)
-        ):
+        is_scalar = isinstance(index, SupportsIndex) and getattr(index, "shape", ()) == ()
+        if not is_scalar or isinstance(index, bool | np.bool_):
             return self.index_select(select.subscript(index, len(self), "a position"))
-        if not -len(self) <= (bag := index.__index__()) < len(self):
+        if (
+            not -len(self)
+            <= (bag := checked_integer(cast(int, index), "the position", -INT64_MAX))
+            < len(self)
+        ):
             raise IndexError(f"there is no bag {bag} among {len(self)}")
         start, end = faults.read(self.offsets()[bag % len(self) :][:2], self._bags.fault)
         return self.values()[start:end]

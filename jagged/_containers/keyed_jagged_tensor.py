@@ -62,7 +62,6 @@ class KeyedJaggedTensor(Container):
 
     _layout: KeyLayout
 
-    @follows_data
     def __init__(
         self,
         keys: Iterable[str],
@@ -81,7 +80,9 @@ class KeyedJaggedTensor(Container):
         layout = KeyLayout(keys, strides, max(strides) if keys else 0, stride_per_key is not None)
         self._hold(checked(bags, layout.describe))
         if inverse_indices is not None:
-            rows = inverse.as_inverse(inverse_indices, keys, strides, self._device, self._bags.fault)
+            rows = inverse.as_inverse(
+                *inverse.named(inverse_indices, keys), keys, strides, self._device, self._bags.fault
+            )
             layout = KeyLayout(keys, strides, rows.shape[1], True, None, rows)
         self._layout = layout
 
@@ -191,7 +192,6 @@ class KeyedJaggedTensor(Container):
         """The bytes of the values, weights and inverse indices, and of the lengths and offsets held now."""
         return super().size_in_bytes() + getattr(self._layout.inverse, "nbytes", 0)
 
-    @follows_data
     def sync(self) -> Self:
         """Compute and cache `length_per_key` and `offset_per_key`. On a device, that is one read."""
         if self._layout.starts is None:

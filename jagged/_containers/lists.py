@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jagged._arguments import as_array, as_keys, is_number
+from jagged._arguments import as_keys, from_sequence, is_number
 from jagged._containers.key_layout import KeyLayout
 from jagged._containers.printing import listed
 from jagged._ops.layout import Bags
@@ -51,7 +51,7 @@ def _join(bags: list[Any], name: str) -> np.ndarray:
         dtypes = {bag.dtype if type(bag) is np.ndarray else np.dtype(object) for bag in filled}
         if len(dtypes) == 1 and is_number(*dtypes):
             return np.concatenate(filled)
-    return as_array(list(chain.from_iterable(bags)), name)
+    return from_sequence(list(chain.from_iterable(bags)), name)
 
 
 def _refuse_other_than_numbers(bags: list[Any], keys: tuple[str, ...], name: str) -> None:

@@ -83,7 +83,7 @@ def keyed_jagged_index_select(
     keys, stride = _shape(offsets, batch_size)
     bags = Bags(device, values, weights, lengths, offsets)
     chosen = select(bags, keys, stride, as_samples(indices, stride, device), size)
-    return chosen.values, chosen.lengths, chosen.weights
+    return chosen.values, layout.lengths_of(chosen), chosen.weights
 
 
 @item_kernel
@@ -142,7 +142,7 @@ def keyed_jagged_index_select_backward(
     waits = total is None or device is CPU
     total = layout.count_values(offsets, total)
 
-    starts, chosen, fault = locate(Bags(device, None, None, lengths, offsets), total, keys, stride, indices)
+    starts, chosen, fault = locate(Bags(device, grad, None, lengths, offsets), total, keys, stride, indices)
     grad_offsets = scan(device, chosen)
     if waits and (size := faults.read(grad_offsets[-1:], fault)[0]) != len(grad):
         raise ValueError(f"grad has {len(grad)} values, but the selection has {size}")

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jagged._arguments import as_integers, as_keys, place, read_only
+from jagged._arguments import ArrayLike, as_integers, place, read_only
 from jagged._ops.faults import BAD_INVERSE, BAD_SAMPLE, new_fault, report
-from jagged.backend.devices import CPU, Device, device_of
+from jagged.backend.devices import CPU, Device, device_of, follows_data
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import item_kernel
 
@@ -20,13 +20,23 @@ def _flag_outside(
         report(fault, BAD_INVERSE)
 
 
-def as_inverse(
-    given: Any, keys: tuple[str, ...], strides: tuple[int, ...], device: Device, fault: Array | None
-) -> Array:
-    """A checked (keys, samples) copy, in the order of `keys`, from such an array or from (names, array)."""
-    names = keys
+def named(given: Any, keys: tuple[str, ...]) -> tuple[tuple[str, ...], ArrayLike]:
+    """The key of each row, and the rows, from TorchRec's pair of those or from the rows alone."""
     if isinstance(given, tuple | list) and len(given) == 2 and _are_names(given[0]):
-        names, given = as_keys(given[0]), given[1]
+        return tuple(given[0]), given[1]
+    return keys, given
+
+
+@follows_data
+def as_inverse(
+    names: tuple[str, ...],
+    given: ArrayLike,
+    keys: tuple[str, ...],
+    strides: tuple[int, ...],
+    device: Device,
+    fault: Array | None,
+) -> Array:
+    """A checked (keys, samples) copy of `given`, whose rows belong to `names`, in the order of `keys`."""
     inverse = as_integers(given, "inverse_indices", 2, copy=True)
     if len(inverse) != len(names):
         raise ValueError(f"inverse_indices needs a row for each of {len(names)} keys, got {len(inverse)}")

@@ -113,6 +113,12 @@ def check_ends(offsets: np.ndarray, total: int) -> None:
 
 def check_offsets(offsets: np.ndarray, total: int, describe: Callable[[int], str] = bag_number) -> None:
     """Refuse host offsets that do not cut `total` values into bags."""
+    if (
+        len(offsets) <= _FEW
+        and (items := offsets.tolist()) == sorted(items)
+        and (items[0], items[-1]) == (0, total)
+    ):
+        return
     falls = offsets[1:] < offsets[:-1]
     if np.count_nonzero(falls):
         bag = int(falls.argmax())

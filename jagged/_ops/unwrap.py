@@ -18,7 +18,7 @@ def unwrap(bags: Bags, index_dtype: DTypeLike | None, describe: Callable[[int], 
     dtype = np.dtype(values.dtype if index_dtype is None else index_dtype).newbyteorder("=")
     if dtype.kind not in "iu":
         raise TypeError(f"index_dtype must be an integer dtype, got {dtype}")
-    dtype, limits = np.dtype(dtype.name), np.iinfo(dtype)
+    dtype, limits = np.dtype(dtype.name), np.iinfo(dtype.name)
     if len(values) > limits.max:
         raise OverflowError(
             f"the last offset, {len(values)}, is over {dtype}'s limit of {limits.max}; widen index_dtype"

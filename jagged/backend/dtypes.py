@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-# A NumPy array, a CuPy array or the simulator's stand-in. They share no base class.
-Array = Any
+# An array of either device. CuPy's and the simulator's are typed as NumPy's, whose interface they copy.
+Array = np.ndarray
 
 FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)
