@@ -2,7 +2,6 @@
 
 from jagged._arguments import ArrayLike, as_array, checked_integer
 from jagged._columns.frames import frame_columns
-from jagged._columns.sources import frame_columns
 from jagged._containers import html
 from jagged._containers.keyed_jagged_tensor import expanded_size
 from jagged._containers.keyed_tensor import trusted_keyed_tensor

@@ -6,10 +6,10 @@ from itertools import groupby
 import numpy as np
 
 from jagged._arguments import INT64_MAX, ArrayLike, checked_integer
+from jagged._columns.messages import listed
 from jagged._containers import by_key
 from jagged._containers.by_key import Keyed
 from jagged._containers.key_layout import KeyLayout, layout_of, look_up
-from jagged._containers.printing import listed
 from jagged._ops import faults, inverse, rearrange, select
 from jagged._ops.copying import gather
 from jagged._ops.layout import Bags, lengths_of

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeVar
 
 from jagged._arguments import read_only
-from jagged._containers.printing import listed, quoted
+from jagged._columns.messages import brief, listed
 from jagged._containers.state import State, derived
 from jagged._ops.inverse import take_rows
 from jagged.backend.dtypes import Array
@@ -47,7 +47,7 @@ class KeyLayout(_Fields):
         """`samples`, for a call that needs to know which bags make up a sample."""
         if self.variable and self.inverse is None and len(set(self.strides)) > 1:
             k = next(k for k, stride in enumerate(self.strides) if stride != self.strides[0])
-            sizes = f"{quoted(self.keys[0])}: {self.strides[0]}, {quoted(self.keys[k])}: {self.strides[k]}"
+            sizes = f"{brief(self.keys[0])}: {self.strides[0]}, {brief(self.keys[k])}: {self.strides[k]}"
             raise ValueError(f"{purpose} needs one batch size for all keys, or inverse_indices; got {sizes}")
         return self.samples
 
@@ -96,5 +96,5 @@ def layout_from(state: State) -> KeyLayout:
 
 def look_up(key: str, by_key: Mapping[str, Item]) -> Item:
     if key not in by_key:
-        raise KeyError(f"no key {key!r}; the keys are {listed(list(by_key))}")
+        raise KeyError(f"no key {key!r}; the keys are {listed(by_key)}")
     return by_key[key]

@@ -17,6 +17,7 @@ from jagged._arguments import (
     checked_integer,
     place,
 )
+from jagged._columns.messages import brief
 from jagged._containers import by_key, by_sample, convert, html, lists
 from jagged._containers.by_key import Keyed
 from jagged._containers.container import (
@@ -31,7 +32,7 @@ from jagged._containers.container import (
 )
 from jagged._containers.jagged_tensor import JaggedTensor, jagged_tensor_of
 from jagged._containers.key_layout import KeyLayout, layout_from, layout_of, layout_state, look_up
-from jagged._containers.printing import abridged, bags_text, fault_text, quoted
+from jagged._containers.printing import abridged, bags_text, fault_text
 from jagged._containers.state import State
 from jagged._ops import faults, inverse, select
 from jagged._ops.layout import Bags
@@ -377,7 +378,7 @@ class KeyedJaggedTensor(Container):
         def line(k: int) -> str:
             offsets, edge = self.offsets()[layout.firsts[k] : layout.firsts[k + 1] + 1], 3 // values.ndim
             weighted = "" if weights is None else f" weights={bags_text(weights, offsets, edge)},"
-            return f"    {quoted(layout.keys[k])}: {bags_text(values, offsets, edge)},{weighted}"
+            return f"    {brief(layout.keys[k])}: {bags_text(values, offsets, edge)},{weighted}"
 
         summary = f"stride={layout.samples}, dtype={values.dtype}, device={self.device()!r}"
         if layout.variable:

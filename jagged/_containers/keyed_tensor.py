@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jagged._arguments import ArrayLike, DeviceLike, as_keys, as_numbers, checked_integer
+from jagged._columns.messages import brief
 from jagged._containers import html
 from jagged._containers.key_layout import look_up
-from jagged._containers.printing import abridged, quoted
+from jagged._containers.printing import abridged
 from jagged._containers.state import State, Stateful, derived
 from jagged.backend.devices import CPU, common_device, device_of, follows_data, get_device, move, to_host
 from jagged.backend.dtypes import Array
@@ -160,7 +161,7 @@ class KeyedTensor(Stateful):
         offsets, before = self.offset_per_key(), (slice(None),) * self._key_dim
 
         def line(k: int) -> str:
-            start = f"    {quoted(self._keys[k])}: "
+            start = f"    {brief(self._keys[k])}: "
             block = to_host(self._values[(*before, slice(offsets[k], offsets[k + 1]))])
             text = np.array2string(block, 110, 4, separator=", ", prefix=start, threshold=48, edgeitems=2)
             return f"{start}{text},"

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jagged._arguments import as_keys, from_sequence, is_number
+from jagged._columns.messages import listed
 from jagged._containers.key_layout import KeyLayout
-from jagged._containers.printing import listed
 from jagged._ops.layout import Bags
 from jagged.backend.devices import CPU
 

@@ -1,6 +1,6 @@
 """Reprs that show data, within a size limit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from jagged._ops import faults
 from jagged.backend.devices import to_host
@@ -16,21 +16,11 @@ def printable(text: str, most: int = _LONGEST) -> str:
     return shown if len(shown) <= most else f"{shown[:most]}..."
 
 
-def quoted(text: str) -> str:
-    """The same in quotes."""
-    return printable(repr(text[: _LONGEST + 1]), _LONGEST + 2)
-
-
 def abridged(count: int, show: Callable[[int], str], edge: int = _EDGE) -> list[str]:
     """`show(i)` for all items, or for those at both ends."""
     if count <= 2 * edge + 2:
         return [show(i) for i in range(count)]
     return [*map(show, range(edge)), "...", *map(show, range(count - edge, count))]
-
-
-def listed(keys: Sequence[str]) -> str:
-    """Keys for a message."""
-    return f"[{', '.join(abridged(len(keys), lambda k: quoted(keys[k]), 15))}]"
 
 
 def _nested(array: Array, edge: int) -> str:
