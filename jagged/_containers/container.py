@@ -2,16 +2,25 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jagged._arguments import ArrayLike, as_integers, as_numbers, as_weights, place, read_only, shared_device
+from jagged._arguments import (
+    ArrayLike,
+    DeviceLike,
+    as_integers,
+    as_numbers,
+    as_weights,
+    place,
+    read_only,
+    shared_device,
+)
 from jagged._containers.state import State, Stateful
 from jagged._ops import faults, layout
 from jagged._ops.layout import Bags, lengths_of, offsets_of
-from jagged.backend.devices import CPU, Device, follows_data, move, to_host
+from jagged.backend.devices import CPU, Device, follows_data, get_device, move, to_host
 from jagged.backend.dtypes import Array, dtype_named
 
 _ARRAYS = ("_values", "_weights", "_lengths", "_offsets", "_fault")
@@ -59,6 +68,32 @@ class Container(Stateful):
     def _restore(self, state: State) -> None:
         super()._restore(state)
         self._hold(Bags(self._device, *map(vars(self).pop, _ARRAYS)))
+
+    @classmethod
+    def empty(
+        cls,
+        is_weighted: bool = False,
+        device: DeviceLike | None = None,
+        values_dtype: DTypeLike | None = None,
+        weights_dtype: DTypeLike | None = None,
+        lengths_dtype: DTypeLike = np.int32,
+    ) -> Self:
+        """No bags and no keys. Values and weights are float32 by default, as TorchRec's are."""
+        values, weights = (
+            np.zeros(0, dtype_named("float32" if x is None else x)) for x in (values_dtype, weights_dtype)
+        )
+        self = cls.__new__(cls)
+        self._hold(as_bags(values, weights if is_weighted else None, np.zeros(0, lengths_dtype), None))
+        return self.to(device or CPU)
+
+    @follows_data
+    def to(self, device: DeviceLike) -> Self:
+        """These bags on "cpu", "cuda" or a numbered GPU such as "cuda:1"."""
+        if (target := get_device(device)) is self._device:
+            return self
+        twin = self.__copy__()
+        twin._hold(moved(self._bags, target)[0])
+        return twin
 
     def values(self) -> Array:
         """The values of all bags, end to end."""
@@ -159,19 +194,6 @@ def moved(bags: Bags, device: Device, inverse: Array | None = None) -> tuple[Bag
         there = (move(array, device) for array in arrays)
     found: list[Any] = [None if array is None else next(there) for array in slots]
     return Bags(device, *found[:4]), read_only(found[4])
-
-
-def no_bags(
-    weighted: bool, values_dtype: DTypeLike | None, weights_dtype: DTypeLike | None, lengths_dtype: DTypeLike
-) -> Bags:
-    """The host arrays of `empty`. Values and weights are float32 by default, as TorchRec's are."""
-    values, weights = (
-        np.zeros(0, np.float32 if dtype is None else dtype_named(dtype))
-        for dtype in (values_dtype, weights_dtype)
-    )
-    if np.dtype(lengths_dtype).kind not in "iu":
-        raise TypeError(f"lengths_dtype must be an integer dtype, got {np.dtype(lengths_dtype)}")
-    return as_bags(values, weights if weighted else None, np.zeros(0, lengths_dtype), None)
 
 
 def blanked(bags: Bags, keep_bags: bool) -> Bags:

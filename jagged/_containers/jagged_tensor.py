@@ -5,7 +5,6 @@ from itertools import chain, pairwise
 from typing import Any, Self, SupportsIndex, cast, overload
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from jagged._arguments import (
     INT64_MAX,
@@ -20,12 +19,11 @@ from jagged._arguments import (
     place,
     shared_device,
 )
-from jagged._containers import html
-from jagged._containers.container import Container, as_bags, as_lists, blanked, checked, moved, no_bags
-from jagged._containers.printing import bags_text, fault_text
+from jagged._containers import html, printing
+from jagged._containers.container import Container, as_bags, as_lists, blanked, checked
 from jagged._ops import faults, padding, rearrange, select
 from jagged._ops.layout import Bags, offsets_from_lengths
-from jagged.backend.devices import CPU, common_device, device_of, follows_data, get_device
+from jagged.backend.devices import CPU, common_device, device_of, follows_data
 from jagged.backend.dtypes import INT64, Array
 
 Bag = Array | Sequence[Any]
@@ -96,18 +94,6 @@ class JaggedTensor(Container):
             too_long = device.xp.any(lengths > values.shape[1]).astype(INT64) * faults.MALFORMED
             self._hold(self._bags._replace(fault=device.xp.maximum(self._bags.fault, too_long)))
         return self
-
-    @classmethod
-    def empty(
-        cls,
-        is_weighted: bool = False,
-        device: DeviceLike | None = None,
-        values_dtype: DTypeLike | None = None,
-        weights_dtype: DTypeLike | None = None,
-        lengths_dtype: DTypeLike = np.int32,
-    ) -> Self:
-        """No bags. Values and weights are float32 by default."""
-        return cls._of(no_bags(is_weighted, values_dtype, weights_dtype, lengths_dtype)).to(device or CPU)
 
     @classmethod
     @follows_data
@@ -201,12 +187,6 @@ class JaggedTensor(Container):
         return self._of(rearrange.keep_last(self._complete(), [(len(self), checked_integer(n, "n"))], size))
 
     @follows_data
-    def to(self, device: DeviceLike) -> Self:
-        """These bags on "cpu", "cuda" or a numbered GPU such as "cuda:1"."""
-        target = get_device(device)
-        return self if target is self._device else self._of(moved(self._bags, target)[0])
-
-    @follows_data
     def to_lists(self) -> list[list[Any]]:
         """The values as a Python list per bag."""
         return as_lists(self._with_offsets())
@@ -217,14 +197,7 @@ class JaggedTensor(Container):
 
     @follows_data
     def __repr__(self) -> str:
-        _, values, weights, _, _, fault = self._bags
-        if text := fault_text("JaggedTensor", fault):
-            return text
-        weighted = "" if weights is None else f", weights={bags_text(weights, self.offsets())}"
-        return (
-            f"JaggedTensor({bags_text(values, self.offsets())}{weighted}, "
-            f"dtype={values.dtype}, device={self.device()!r})"
-        )
+        return printing.jagged_tensor(self._with_offsets())
 
 
 def jagged_tensor_of(bags: Bags) -> JaggedTensor:

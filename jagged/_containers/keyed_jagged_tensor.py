@@ -17,8 +17,7 @@ from jagged._arguments import (
     checked_integer,
     place,
 )
-from jagged._columns.messages import brief
-from jagged._containers import by_key, by_sample, convert, html, lists
+from jagged._containers import by_key, by_sample, convert, html, lists, printing
 from jagged._containers.by_key import Keyed
 from jagged._containers.container import (
     Container,
@@ -28,11 +27,9 @@ from jagged._containers.container import (
     blanked,
     checked,
     moved,
-    no_bags,
 )
 from jagged._containers.jagged_tensor import JaggedTensor, jagged_tensor_of
 from jagged._containers.key_layout import KeyLayout, layout_from, layout_of, layout_state, look_up
-from jagged._containers.printing import abridged, bags_text, fault_text
 from jagged._containers.state import State
 from jagged._ops import faults, inverse, select
 from jagged._ops.layout import Bags
@@ -61,7 +58,7 @@ class KeyedJaggedTensor(Container):
     shared with the caller; everything else is copied.
     """
 
-    _layout: KeyLayout
+    _layout = KeyLayout((), (), 0)
 
     def __init__(
         self,
@@ -132,19 +129,6 @@ class KeyedJaggedTensor(Container):
                 raise TypeError(f"key {key!r} must hold a JaggedTensor, got {type(tensor).__name__}")
         parts = [bags_of(tensor) for tensor in jt_dict.values()]
         return cls._of(*by_key.from_parts(as_keys(jt_dict), parts)) if parts else cls([], []).sync()
-
-    @classmethod
-    def empty(
-        cls,
-        is_weighted: bool = False,
-        device: DeviceLike | None = None,
-        values_dtype: DTypeLike | None = None,
-        weights_dtype: DTypeLike | None = None,
-        lengths_dtype: DTypeLike = np.int32,
-    ) -> Self:
-        """No keys and no samples. Values and weights are float32 by default."""
-        bags = no_bags(is_weighted, values_dtype, weights_dtype, lengths_dtype)
-        return cls._of(layout_of((), ()), bags).to(device or CPU)
 
     @classmethod
     @follows_data
@@ -371,20 +355,7 @@ class KeyedJaggedTensor(Container):
 
     @follows_data
     def __repr__(self) -> str:
-        layout, (_, values, weights, _, _, fault) = self._layout, self._bags
-        if text := fault_text("KeyedJaggedTensor", fault):
-            return text
-
-        def line(k: int) -> str:
-            offsets, edge = self.offsets()[layout.firsts[k] : layout.firsts[k + 1] + 1], 3 // values.ndim
-            weighted = "" if weights is None else f" weights={bags_text(weights, offsets, edge)},"
-            return f"    {brief(layout.keys[k])}: {bags_text(values, offsets, edge)},{weighted}"
-
-        summary = f"stride={layout.samples}, dtype={values.dtype}, device={self.device()!r}"
-        if layout.variable:
-            strides = abridged(len(layout.keys), lambda k: str(layout.strides[k]))
-            summary += f", stride_per_key=[{', '.join(strides)}]"
-        return "\n".join(["KeyedJaggedTensor({", *abridged(len(layout.keys), line, 6), f"}}, {summary})"])
+        return printing.keyed_jagged_tensor(self._layout, self._with_offsets())
 
     # Other libraries. What comes in is on the host.
 

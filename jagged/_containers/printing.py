@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
+from jagged._columns.messages import brief
+from jagged._containers.key_layout import KeyLayout
 from jagged._ops import faults
+from jagged._ops.layout import Bags, offsets_of
 from jagged.backend.devices import to_host
 from jagged.backend.dtypes import Array
 
@@ -29,7 +32,7 @@ def _nested(array: Array, edge: int) -> str:
     return f"[{', '.join(abridged(len(array), lambda i: _nested(array[i], edge), edge))}]"
 
 
-def bags_text(array: Array, offsets: Array, edge: int = _EDGE) -> str:
+def _bags_text(array: Array, offsets: Array, edge: int = _EDGE) -> str:
     """The bags that `offsets` cuts from `array`. Only those shown are read from a device."""
 
     def bag(i: int) -> str:
@@ -44,3 +47,28 @@ def fault_text(name: str, fault: Array | None) -> str | None:
     if fault is not None and (code := int(to_host(fault)[0])):
         return f"{name}(<invalid: {faults.error_of(code)}>)"
     return None
+
+
+def jagged_tensor(bags: Bags) -> str:
+    if text := fault_text("JaggedTensor", bags.fault):
+        return text
+    offsets, summary = offsets_of(bags), f"dtype={bags.values.dtype}, device={bags.device.name!r}"
+    weighted = "" if bags.weights is None else f", weights={_bags_text(bags.weights, offsets)}"
+    return f"JaggedTensor({_bags_text(bags.values, offsets)}{weighted}, {summary})"
+
+
+def keyed_jagged_tensor(layout: KeyLayout, bags: Bags) -> str:
+    if text := fault_text("KeyedJaggedTensor", bags.fault):
+        return text
+    edge = _EDGE if bags.values.ndim == 1 else 1  # rows add a fourth level of nesting
+
+    def line(k: int) -> str:
+        offsets = offsets_of(bags)[layout.firsts[k] : layout.firsts[k + 1] + 1]
+        weighted = "" if bags.weights is None else f" weights={_bags_text(bags.weights, offsets, edge)},"
+        return f"    {brief(layout.keys[k])}: {_bags_text(bags.values, offsets, edge)},{weighted}"
+
+    summary = f"stride={layout.samples}, dtype={bags.values.dtype}, device={bags.device.name!r}"
+    if layout.variable:
+        strides = abridged(len(layout.keys), lambda k: str(layout.strides[k]))
+        summary += f", stride_per_key=[{', '.join(strides)}]"
+    return "\n".join(["KeyedJaggedTensor({", *abridged(len(layout.keys), line, 6), f"}}, {summary})"])

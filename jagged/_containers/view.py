@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from jagged._arguments import ArrayLike, as_array, as_integers, as_keys, place, shared_device
-from jagged._containers import by_key, convert
+from jagged._containers import by_key, convert, lists
 from jagged._containers.container import bags_of
 from jagged._containers.jagged_tensor import JaggedTensor, jagged_tensor_of
 from jagged._containers.key_layout import layout_of
 from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor, batch_of, flat, records_of
-from jagged._ops.layout import Bags, offsets_of
+from jagged._ops.layout import Bags, lengths_of, offsets_of
 from jagged.backend.devices import Device, follows_data
 from jagged.backend.dtypes import FLOAT32, INT64, Array
 
@@ -104,6 +104,10 @@ def _bags_of(key: str, ids: JaggedTensor | ArrayLike, device: Device) -> Bags:
     name = f"the ids of key {key!r}"
     if isinstance(ids, JaggedTensor):
         return bags_of(ids)._replace(values=as_integers(ids.values(), name))
+    if isinstance(ids, list) and ids and isinstance(ids[0], list | tuple):  # bags, which may differ in length
+        bags = lists.flatten({key: ids}, None)[1]
+        values, lengths = as_integers(bags.values, name), lengths_of(bags)
+        return Bags(device, device.put(values), None, device.put(lengths), None)
     array = as_array(ids, name)
     if array.ndim not in (1, 2):
         raise ValueError(f"{name} must be 1-D, 2-D or a JaggedTensor, got shape {array.shape}")

@@ -131,6 +131,7 @@ def test_a_dict_as_a_batch(device, reads):
     assert view[:4] == (get_device(device), ("user", "history", "item"), (2, 2, 2), 2)
     same(view.weights, np.float32([1, 1, 0.5, 2, 3, 1, 1, 1, 1]))
     assert as_batch(batch) is batch
+    assert as_batch({"a": [[], [1, 2]], "b": history}).to_lists() == {"a": [[], [1, 2]], "b": [[], [4, 5, 6]]}
     with pytest.raises(TypeError, match="key 'label' must be integers"):
         as_batch(data)
     with pytest.raises(TypeError, match=r"the batch must be a jagged\.KeyedJaggedTensor"):
