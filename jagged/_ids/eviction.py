@@ -1,7 +1,7 @@
 """Which rows of a full IdMap to give up: exactly those of lowest score, at a cost that follows the batch.
 
-Scores are the leaves of a tree in which each node holds the least of its 16 children. The k lowest leaves
-lie under the k lowest nodes of each level, so a search from the top reads little, and writes nothing.
+Scores are the leaves of a tree in which each node holds the least of its 16 children. The tree is one
+array, leaves first, and `levels` says where each level starts.
 """
 
 import functools
@@ -12,9 +12,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from jagged._ids.index import Index, Step, kernel_step
+from jagged._ids.index import Step, kernel_step
 from jagged.backend.copies import prefetch_byte as prefetch
-from jagged.backend.kernels import cpu_kernel
+from jagged.backend.kernels import cpu_kernel, inline
 
 Policy: TypeAlias = Literal["lru", "lfu"]
 
@@ -26,34 +26,83 @@ _PER_CALL = 2.0**-20  # and a trifle with each call, which breaks ties against t
 _RESCALE = 2.0**500
 
 
+@inline
+def _least(tree: np.ndarray, first: int) -> float:
+    least = tree[first]
+    for child in range(1, _FAN):
+        score = tree[np.uint64(first + child)]
+        least = score if score < least else least
+    return least
+
+
+@inline
+def _set(tree: np.ndarray, levels: np.ndarray, node: int, new: float) -> None:
+    """Change a leaf, and its ancestors as far as they change."""
+    old, tree[node] = tree[node], new
+    for level in range(1, len(levels) - 1):
+        node //= _FAN
+        least = tree[levels[level] + node]
+        if old == new or (old > least and new >= least) or new == least:
+            break
+        if new > least:
+            new = _least(tree, levels[level - 1] + node * _FAN)
+        old, tree[levels[level] + node] = least, new
+
+
 @cpu_kernel
 def _rescore(tree: np.ndarray, levels: np.ndarray, kept: float, added: float, rows: np.ndarray) -> None:
     """Make the score of each row, but for row 0, `kept * score + added`."""
     for index in range(len(rows)):
         prefetch(tree, rows[min(index + _AHEAD, len(rows) - 1)] - 1)
-        if rows[index] == 0:
-            continue
-        node = rows[index] - 1
-        old, new = tree[node], kept * tree[node] + added
-        tree[node] = new
-        for level in range(1, len(levels) - 1):
-            node //= _FAN
-            least = tree[levels[level] + node]
-            if old == new or (old > least and new >= least):
-                break
-            old, new = least, math.inf
-            for child in range(_FAN):
-                new = min(new, tree[levels[level - 1] + node * _FAN + child])
-            tree[levels[level] + node] = new
+        if rows[index]:
+            _set(tree, levels, rows[index] - 1, kept * tree[rows[index] - 1] + added)
 
 
-def _least(values: np.ndarray, count: int) -> np.ndarray:
-    """Where the `count` least finite values are, in order of place. Ties go to the first."""
-    bound = np.partition(values, count - 1)[count - 1] if count < len(values) else math.inf
-    chosen = values < bound
-    if bound < math.inf:
-        chosen[np.flatnonzero(values == bound)[: count - np.count_nonzero(chosen)]] = True
-    return np.flatnonzero(chosen)
+@inline
+def _first_lowest(tree: np.ndarray, levels: np.ndarray, leaf: int, score: float) -> int:
+    """The first leaf of least score, or -1. The last one, `leaf` with `score`, often has an equal nearby."""
+    level, group, top = 0, leaf // _FAN, len(levels) - 2
+    while level < top and tree[levels[level + 1] + group] != score:
+        level, group = level + 1, group // _FAN
+    if level == top:
+        score = _least(tree, levels[top])
+    if score == math.inf:
+        return -1
+    for below in range(level, -1, -1):
+        group *= _FAN
+        while tree[np.uint64(levels[below] + group)] != score:
+            group += 1
+    return group
+
+
+@cpu_kernel
+def _pick(
+    tree: np.ndarray, levels: np.ndarray, marks: np.ndarray, spared: np.ndarray, out: np.ndarray, undo: tuple
+) -> int:
+    """Fill `out` with the lowest rows that are not `spared`, and say how many there were.
+
+    It takes leaves out of the tree one by one, and then puts them all back.
+    """
+    leaves, scores = undo
+    for row in spared:
+        marks[row] = True
+    found, taken, leaf, score = 0, 0, 0, -1.0
+    while found < len(out):
+        leaf = _first_lowest(tree, levels, leaf, score)
+        if leaf < 0:
+            break
+        score = tree[leaf]
+        leaves[taken], scores[taken] = leaf, score
+        _set(tree, levels, leaf, math.inf)
+        taken += 1
+        if not marks[leaf + 1]:
+            out[found] = leaf + 1
+            found += 1
+    for index in range(taken):
+        _set(tree, levels, leaves[index], scores[index])
+    for row in spared:
+        marks[row] = False
+    return found
 
 
 class Scores:
@@ -67,7 +116,7 @@ class Scores:
         sizes = [-(-max(capacity, 1) // _FAN) * _FAN]
         while sizes[-1] > _FAN:
             sizes.append(-(-sizes[-1] // _FAN**2) * _FAN)
-        self._levels = np.cumsum([0, *sizes], dtype=np.int64)  # where each starts in the tree, leaves first
+        self._levels = np.cumsum([0, *sizes], dtype=np.int64)
 
     @functools.cached_property
     def _tree(self) -> np.ndarray:
@@ -86,28 +135,15 @@ class Scores:
         """A copy of the scores of the first rows."""
         return self._leaves[:count].copy()
 
-    def _lowest(self, count: int) -> np.ndarray:
-        """The `count` rows of lowest score, lowest first."""
-        sizes = np.diff(self._levels)
-        top = int(np.argmax(sizes <= _FAN * count))
-        nodes = np.arange(sizes[top])
-        for level in range(top, -1, -1):
-            nodes = nodes[_least(self._tree[self._levels[level] + nodes], count)]
-            if level:
-                nodes = (_FAN * nodes[:, None] + np.arange(_FAN)).reshape(-1)
-        return nodes[np.argsort(self._tree[nodes], kind="stable")] + 1
+    @functools.cached_property
+    def _marks(self) -> np.ndarray:
+        return np.zeros(self._capacity + 1, bool)
 
-    def victims(self, count: int, used: int, spared: list[np.ndarray]) -> np.ndarray:
-        """Up to `count` of the rows from 1 to `used`, lowest first, and none that is in `spared`."""
-        wanted = count + count // 4 + self._capacity - used
-        while True:
-            rows = self._lowest(wanted)
-            index, allowed = Index.of(rows), np.append(False, rows <= used)
-            for some in spared:
-                allowed[index.find(some)] = False
-            if np.count_nonzero(allowed) >= count or wanted >= self._capacity:
-                return rows[allowed[1:]][:count]
-            wanted *= 4
+    def victims(self, count: int, spared: np.ndarray) -> np.ndarray:
+        """Up to `count` rows that are not `spared`, lowest score first, and of equals the lowest row."""
+        out, most = np.empty(count, np.int64), count + len(spared)
+        undo = np.empty(most, np.int64), np.empty(most)
+        return out[: _pick(self._tree, self._levels, self._marks, spared, out, undo)]
 
     def counting(self, seen: np.ndarray, new_rows: np.ndarray, evictions: int, clock: int) -> list[Step]:
         """Steps that count a sighting of each row in `seen`. `new_rows` start from nothing."""

@@ -33,7 +33,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 _TICKET = "the IdMap changed in the middle of this call, as from a signal handler"
-_BYTES_PER_ROW, _BYTES_PER_WAITING_ID = 40, 24
+_BYTES_PER_ROW, _BYTES_PER_WAITING_ID = 44, 28
 _NO_ROWS = np.zeros(0, np.int64)
 
 
@@ -150,9 +150,9 @@ class IdMap(Encoder):
 
     def _free_and_evicted(self, count: int, spared: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         free = np.arange(self._used + 1, min(self._used + 1 + count, self._num_rows), dtype=np.int64)
-        if self._scores is None or len(free) == count or not self._used:
+        if self._scores is None or len(free) == count:
             return free, _NO_ROWS
-        return free, self._scores.victims(count - len(free), self._used, spared)
+        return free, self._scores.victims(count - len(free), np.concatenate([free, *spared]))
 
     def _growing(self, like: Ids) -> GrowingIndex:
         """The index, with room for every row. One that came from a file is checked and copied."""

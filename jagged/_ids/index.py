@@ -36,10 +36,10 @@ def _keys(ids: Ids) -> kernels.Keys:
 
 
 def _free_slots(count: int) -> np.ndarray:
-    """At most two thirds of them are ever taken."""
+    """At most half of them are ever taken."""
     if count > MAX_IDS:
         raise ValueError(f"{count:,} ids pass the limit of {MAX_IDS:,}; give them in several calls")
-    return np.zeros(count + count // 2 + 1, np.int64)
+    return np.zeros(2 * count + 1, np.int64)
 
 
 class Distinct(NamedTuple):

@@ -126,13 +126,20 @@ def find_short_integers(slots: np.ndarray, known: Keys, ids: np.ndarray, rows: n
         rows[index] = _probe(slots, known, _tag(False, known[1], ids[index], 0), known[1], ids[index], 0)[1]
 
 
+@inline
+def _look_ahead(slots: np.ndarray, known: Keys, rows: np.ndarray, index: int) -> None:
+    """Ask the cache for the id of a later row, and for the slot of one half as far."""
+    if index + GROUP < len(rows):
+        prefetch(known[2], rows[index + GROUP] - 1)
+        prefetch(slots, _home(slots, _tag_of(known, rows[index + GROUP // 2] - 1)))
+
+
 @cpu_kernel
 def link(slots: np.ndarray, known: Keys, rows: np.ndarray) -> None:
     """Give each row a slot. A row whose id has one already is replaced, in `rows`, by that id's row."""
     _, data, starts, ends = known
     for index in range(len(rows)):
-        if index + GROUP < len(rows):
-            prefetch(slots, _home(slots, _tag_of(known, rows[index + GROUP] - 1)))
+        _look_ahead(slots, known, rows, index)
         row = np.int64(rows[index])
         tag = _tag_of(known, row - 1)
         slot, earlier = _probe(slots, known, tag, data, starts[row - 1], ends[row - 1])
@@ -147,8 +154,7 @@ def unlink(slots: np.ndarray, known: Keys, rows: np.ndarray) -> None:
     """Free the slot of each row that has one. Later entries move back, so deletions leave no trace."""
     _, data, starts, ends = known
     for index in range(len(rows)):
-        if index + GROUP < len(rows):
-            prefetch(slots, _home(slots, _tag_of(known, rows[index + GROUP] - 1)))
+        _look_ahead(slots, known, rows, index)
         row = rows[index]
         gap, found = _probe(slots, known, _tag_of(known, row - 1), data, starts[row - 1], ends[row - 1])
         if found != row:

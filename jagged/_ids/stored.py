@@ -66,7 +66,7 @@ def restore_index(kind: object, read: Read, has_slots: bool = True) -> Index:
     else:
         raise ValueError(f"its ids are of the unknown kind {kind!r}")
     if has_slots:
-        slots = vector(read, "slots", np.int64, length=len(ids) + len(ids) // 2 + 1)
+        slots = vector(read, "slots", np.int64, length=2 * len(ids) + 1)
         if not slots.flags.writeable:
             return Index(ids, slots)
         del slots  # building them again is the check
