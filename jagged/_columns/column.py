@@ -138,9 +138,9 @@ class Column:
         with np.errstate(over="ignore"):
             return column.holding(column.values.astype(np.float32, copy=False))
 
-    def first_non_number(self) -> int | None:
+    def first_non_number(self, among: int | None = None) -> int | None:
         """The first value that is no number, and does not spell one."""
-        for index, value in enumerate(self.values):
+        for index, value in enumerate(self.values[:among]):
             try:
                 float(value)
             except (TypeError, ValueError):

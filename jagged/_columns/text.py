@@ -5,7 +5,6 @@ Python weigh the evidence, on a sample.
 """
 
 import re
-from collections import Counter
 
 import numpy as np
 
@@ -15,26 +14,32 @@ from jagged.backend.devices import CPU
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import item_kernel
 
-_SAMPLE = 64
+_SAMPLE = 32
 _LONGEST = 400  # bytes read of one string
 _MARKERS = ("", "nan", "NaN", "NULL", "null", "None", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", r"\N")
 _WORDS = np.array([int.from_bytes(b"\1" + marker.encode()) for marker in _MARKERS])
 # Among values like these, they are Namibia and the step below "Low".
 _GENUINE_BESIDE = {"NA": re.compile("[A-Z]{2}"), "None": re.compile("[A-Z][a-z]+")}
 _PLAIN, _SEPARATED, _BRACKETED, _FLOAT, _PADDED, _MARKER = range(6)  # marker i is _MARKER + i
+# Anything but words, with spaces between them, and the signs of paths and addresses.
+_UNUSUAL = re.compile(r"[^\w\-.:/@ \x01]|\.0|[\d\x01] | \x01")
 _PADDING = " \t\r\n\0\xa0\ufeff"
 
 
 @item_kernel
 def _classify(
-    item: int, lane: int, lanes: int, data: Array, starts: Array, ends: Array, step: int, codes: Array
+    item: int, lane: int, lanes: int, data: Array, starts: Array, ends: Array, codes: Array
 ) -> None:
+    """`codes` comes in non-zero for the strings of the sample."""
+    sampled, codes[item] = codes[item], _PLAIN
     start, end = max(int(starts[item]), 0), min(int(ends[item]), len(data))
     if end <= start:
         codes[item] = _MARKER
         return
     first, last, size = int(data[start]), int(data[end - 1]), end - start
-    if size <= 4:
+    if size <= 4 and (
+        first | 0x20 == ord("n") or first == ord("#") or first == ord("<") or first == ord("\\")
+    ):
         word = 1
         for place in range(start, end):
             word = word << 8 | int(data[place])
@@ -53,7 +58,7 @@ def _classify(
         codes[item] = _FLOAT
     elif first == ord("[") or first == ord("{") or first == ord("("):
         codes[item] = _BRACKETED
-    elif item % step == 0:
+    elif sampled:
         for place in range(start + 1, min(end, start + _LONGEST)):
             byte = data[place]
             after_digit = byte == ord(" ") and ord("0") <= data[place - 1] <= ord("9")
@@ -62,22 +67,30 @@ def _classify(
                 return
 
 
+def is_beyond_doubt(texts: list[str]) -> bool:
+    """A quick test for a few strings, which passes none that `doubt_about_text` would judge."""
+    return set(texts).isdisjoint(_MARKERS) and not _UNUSUAL.search("\x01".join(["", *texts, ""]))
+
+
 def doubt_about_text(column: Column, rows: np.ndarray | None = None) -> str | None:
     """What looks wrong with a column of Strings, which an encoder may have mapped to `rows`."""
     strings, count = column.values, len(column.values)
     codes, step = np.zeros(count, np.uint8), count // _SAMPLE | 1
-    CPU.launch(_classify, count, strings.data, strings.starts, strings.ends, step, codes, work=16 * count)
+    codes[::step] = 1
+    CPU.launch(_classify, count, strings.data, strings.starts, strings.ends, codes, work=16 * count)
     if not np.count_nonzero(codes):
         return None
-    if column.lengths is not None:  # "null" among other words is a word
+    if column.lengths is not None and codes.max() >= _MARKER:  # "null" among other words is a word
         lengths = column.values_per_sample()
         codes[(codes >= _MARKER) & np.repeat(lengths > 1, lengths)] = _PLAIN
-    found = np.flatnonzero(np.bincount(codes[codes != _PLAIN])).tolist()
+    found = np.bincount(codes[codes != _PLAIN]).nonzero()[0].tolist()
 
-    def read(places: np.ndarray) -> dict[str, int]:
-        return dict(zip(_texts(strings[places]), (places if rows is None else rows[places]).tolist()))
+    def read(places: slice | np.ndarray) -> dict[str, int]:
+        """The row of each text; without an encoder, a number of its own."""
+        texts = _texts(strings, places)
+        return dict(zip(texts, map(hash, texts) if rows is None else rows[places].tolist()))
 
-    sample = read(np.arange(0, count, step))
+    sample = read(slice(None, None, step))
     doubt = _missing([_MARKERS[code - _MARKER] for code in found if code >= _MARKER], sample)
     if strings.is_text:
         if not doubt and _BRACKETED in found:
@@ -90,14 +103,13 @@ def doubt_about_text(column: Column, rows: np.ndarray | None = None) -> str | No
     return doubt
 
 
-def _texts(strings: Strings) -> list[str]:
+def _texts(strings: Strings, places: slice | np.ndarray) -> list[str]:
     """A long string loses its middle."""
-    data, half = strings.data.data, _LONGEST // 2
-    cells = [data[start:end] for start, end in zip(strings.starts.tolist(), strings.ends.tolist())]
-    cells = [
-        cell if len(cell) <= _LONGEST else memoryview(b"".join((cell[:half], cell[-half:]))) for cell in cells
-    ]
-    return [str(cell, "utf-8", "replace") for cell in cells]
+    data, texts = strings.data.data, []
+    for start, end in zip(strings.starts[places].tolist(), strings.ends[places].tolist()):
+        text = str(data[start : min(end, start + _LONGEST)], "utf-8", "replace")
+        texts.append(text if end - start <= _LONGEST else text + str(data[end - 8 : end], "utf-8", "replace"))
+    return texts
 
 
 def _missing(markers: list[str], sample: dict[str, int]) -> str | None:
@@ -127,19 +139,20 @@ def _written_lists(sample: dict[str, int]) -> str | None:
 def _separated(sample: dict[str, int]) -> str | None:
     """Titles, addresses and compound keys have separators too, but their parts keep their places."""
     for separator in "|;,\t ":
-        cells = [text.split(separator) for text in sample if text]
-        parts = [part for cell in cells if len(cell) > 1 for part in cell]
-        if 10 * sum(len(cell) > 1 for cell in cells) < len(cells) or not parts:
+        cells = [text.split(separator) for text in sample if separator in text]
+        if not cells or 10 * len(cells) < len(sample):
             continue
-        if separator == " " and not all(part[-1:].isdigit() for part in parts):
+        if separator == " " and not all(part[-1:].isdigit() for cell in cells for part in cell):
             continue
-        # Whether a part comes alone, first or later.
-        roles = {(part.strip(), i > 0, len(cell) > 1) for cell in cells for i, part in enumerate(cell)}
-        places = Counter(part for part, _, _ in roles)
-        moving = 2 * sum(places[part.strip()] > 1 for part in parts) > len(parts)
-        # Prose has spaces, and numbers in groups have leading zeros.
-        bare = not any(part != part.strip() or re.match(r"0\d", part) for part in parts)
-        if moving or (bare and len(set(map(len, cells))) > 1):
+        alone = {text for text in sample if text and separator not in text}
+        firsts, laters = [cell[0].strip() for cell in cells], [x.strip() for cell in cells for x in cell[1:]]
+        heads, tails = set(firsts), set(laters)
+        movers = (heads & tails) | (alone & heads) | (alone & tails)
+        moving = 2 * sum(map(movers.__contains__, firsts + laters)) > len(firsts) + len(laters)
+        # Ids may never recur, but their number varies. Prose has spaces, and digits in groups lead with 0.
+        prose = {"|": r" \||\| ", " ": r"\b0\d", ",": r" |\b0\d"}.get(separator, " ")
+        varying = alone or len(set(map(len, cells))) > 1
+        if moving or (varying and not re.search(prose, "\n".join(sample))):
             return (
                 f"seems to hold several ids in a cell, joined by {separator!r}, but each whole cell counts "
                 f"as one id; split them into lists first, as with .str.split({separator!r})"

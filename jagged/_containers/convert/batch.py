@@ -15,6 +15,7 @@ from jagged._columns.messages import Doubt, brief, check_room, tell
 from jagged._columns.sources import read_column
 from jagged._columns.strings import Strings, offsets_of
 from jagged._containers.convert.encoding import Encoders, encoded
+from jagged._containers.convert.short import from_short_lists
 from jagged._containers.convert.weights import (
     Weights,
     aligned,
@@ -33,6 +34,8 @@ _NUMBERING = "number the samples from 0, as pandas.factorize or numpy.unique(ret
 
 def from_columns(named: Named, weights: Weights | None, encoders: Encoders | None) -> Arguments:
     """Every column is a key, but for those that `weights` names."""
+    if weights is None and (arguments := from_short_lists(named, encoders)):
+        return arguments
     return assemble(*_read(named, weights, encoders))
 
 
@@ -145,7 +148,7 @@ def _read_within_limits(labelled: Named, padding: float | None = None) -> list[C
         check_room(label, samples, bags, "bags")
         if size > cells and padding is not None and isinstance(data, np.ndarray):
             blocks = np.array_split(data, min(samples, size >> 24) or 1)
-            size = sum(np.count_nonzero(block != padding) for block in blocks)
+            size = sum(int(np.count_nonzero(block != padding)) for block in blocks)
         check_room(label, size, cells)
         bags, cells = bags - samples, cells - size
     columns, room = [], MAX_BATCH

@@ -1,5 +1,6 @@
 """From a column of raw ids to a column of rows."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 
@@ -46,6 +47,9 @@ def encoded(key: str, column: Column, encoders: Encoders) -> Column:
             f"encoders[{brief(key)}] must return {len(raw)} integers, got {rows.dtype} of shape {rows.shape}"
         )
     result = ids.holding(rows)
+    if isinstance(refusal, TypeError):  # perhaps integers among text, which is checked like any other
+        with contextlib.suppress(TypeError, ValueError):
+            ids = ids.as_ids(spell=True)
     if isinstance(ids.values, Strings):
         result.doubt = doubt_about_text(ids, rows)
     return result
@@ -66,7 +70,7 @@ def _unencoded(key: str, column: Column) -> Column:
         return ids.holding(np.zeros(0, np.int64))
     if column.holds_objects() and not isinstance(column.values[0], str | bytes):
         raise not_ids(column.label, column.values[0])
-    example = ids.quote(ids.first_non_number() or 0)
+    example = ids.quote(ids.first_non_number(among=10_000) or 0)
     if doubt := doubt_about_text(ids):
         raise TypeError(
             f"{ids.label} holds strings, such as {example}, which need `encoders`. It also {doubt}"

@@ -1,6 +1,7 @@
 """Arrow, pandas, Polars, Awkward and dicts of columns."""
 
 import sys
+import warnings
 from functools import partial
 
 import numpy as np
@@ -323,3 +324,28 @@ def test_pandas_and_polars_need_no_pyarrow():
         else:
             raise AssertionError
     """)
+
+
+def outcome(frame, encoders):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            batch = from_frame(frame, encoders=encoders)
+        except (TypeError, ValueError, OverflowError) as error:
+            return repr(error)
+    return batch.to_lists(), batch.values().dtype, [str(warning.message) for warning in caught]
+
+
+SHORT_IDS = [st.sampled_from([0, 7, -1, 2**63, 2**70]), st.text("a7 .0|NA\n", max_size=3), st.integers(0, 9)]
+SHORT_CELLS = [*SHORT_IDS, *(st.lists(ids, max_size=2) for ids in SHORT_IDS)]
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from("ab"), st.one_of(st.lists(cell, min_size=2, max_size=2) for cell in SHORT_CELLS)
+    ),
+    st.sampled_from([None, ["a", "7"], [7, 0]]),
+)
+def test_short_lists_give_what_any_other_column_does(frame, known):
+    encoders = known and dict.fromkeys(frame, Vocabulary(known))
+    assert outcome(frame, encoders) == outcome({key: tuple(cells) for key, cells in frame.items()}, encoders)

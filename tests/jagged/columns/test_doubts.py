@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from jagged import KeyedJaggedTensor, hash_ids
+from jagged import Hasher, KeyedJaggedTensor, hash_ids
 
 pa, csv, pd, pl = map(pytest.importorskip, ["pyarrow", "pyarrow.csv", "pandas", "polars"])
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -30,6 +30,7 @@ CODES = [f"u{i}" for i in range(1000)]
         ([["a", "b"], [""]], "the text ''"),
         (["Comedy|Drama", "Drama", "Action|Comedy"], r"split\('\|'\)"),
         (["Comedy, Drama", "Drama", "Action, Comedy"], r"split\(','\)"),
+        (["Science Fiction|Drama", "Film Noir"], r"split\('\|'\)"),
         (["12;907;33", "5", "61;8"], r"split\(';'\)"),
         (["N12 N907 N33", "N5"], r"split\(' '\)"),
         (["[1, 2]", "[]", "[3]"], "lists written as text"),
@@ -47,6 +48,8 @@ CODES = [f"u{i}" for i in range(1000)]
     ],
 )
 def test_suspect_text_is_told_once_and_keeps_its_rows(cells, message):
+    with pytest.warns(UserWarning, match=message):
+        from_frame({"a": cells}, encoders={"a": Hasher(10**9)})
     with pytest.warns(UserWarning, match=f"^column 'a' .*{message}") as caught:
         batch = from_frame({"a": cells}, encoders={"a": hashed})
     assert [warning.filename for warning in caught] == [__file__]
@@ -76,6 +79,7 @@ def test_suspect_text_is_told_once_and_keeps_its_rows(cells, message):
         ],
         ["Paris, France", "Lyon, France", "Austin, TX, USA", "Singapore"],
         ["RED MUG ", "BLUE PEN", "SOMBRERO ", "SET OF 3 TINS", "JAM JAR"],
+        ["FEATHER PEN,HOT PINK", "TEA,COFFEE,SUGAR JARS", "SOMBRERO"],
         ["auth0|123", "google|456"],
         ["US", "NA", "DE"],
         ["None", "Low", "High"],

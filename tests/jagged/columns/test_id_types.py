@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from jagged import KeyedJaggedTensor, Vocabulary, hash_ids
+from jagged import Hasher, KeyedJaggedTensor, Vocabulary, hash_ids
 from jagged._columns.sources import read_column
 from jagged.internal import frame_columns
 
@@ -128,6 +128,14 @@ def test_integers_among_text_can_be_spelled():
     assert list(column.as_ids(spell=True).values) == ["19119", "19119", "3", str(2**70)]
     with pytest.raises(TypeError, match="column 'a' mixes types, such as 19119 at sample 0 and 'x'.*Hasher"):
         bags_of([19119, "x"], encoders={"a": hashed})
+    hasher = {"a": Hasher(10**9)}
+    assert bags_of([19119, "19119", [19119.0, "x"]], encoders=hasher) == [
+        [hashed(19119)],
+        [hashed(19119)],
+        [hashed(19119), hashed("x")],
+    ]
+    with pytest.warns(UserWarning, match="written as floats"):
+        bags_of([19119, "19119.0"], encoders=hasher)
     assert bags_of([19119, "x"], encoders={"a": lambda ids: [len(str(x)) for x in ids]}) == [[5], [1]]
 
 
