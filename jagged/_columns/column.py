@@ -176,8 +176,8 @@ class Column:
 
     def _not_whole(self, index: int) -> ValueError:
         return ValueError(
-            f"{self.label} holds {self.quote(index)}; ids must be whole numbers, so name it in `weights`, "
-            "give it a function in `encoders`, or leave it out"
+            f"{self.label} holds {self.quote(index)}; ids must be whole numbers. In a frame, name such a "
+            "column in `weights`, give it a function in `encoders`, or leave it out"
         )
 
     def _objects_as_ids(self, spell: bool) -> Array:
@@ -186,7 +186,7 @@ class Column:
         for kind, example in examples.items():
             if issubclass(kind, FLOATS):  # each width has a limit of its own
                 floats = self.keeping(of_kinds(items, {kind}))
-                floats.holding(floats.values.astype(kind))._check_whole()
+                floats.holding(floats.values.astype(np.array(example).dtype))._check_whole()
             elif issubclass(kind, Decimal):
                 for index, item in enumerate(items):
                     if type(item) is kind and not (item.is_finite() and item == item.to_integral_value()):

@@ -102,8 +102,9 @@ def _read_pandas(label: str, series: pandas.Series, room: int) -> Column:
         if column.lengths is not None or column.present is not None:
             return _read_numpy(label, np.asarray(array, object), room)
         return column.holding(column.values[codes]).within(present)
-    # Nullable and sparse numbers. As objects they would lose their width; with NaN, integers their digits.
-    dtype = getattr(array.dtype, "numpy_dtype", getattr(array.dtype, "subtype", None))
+    # As objects, floats would lose their width; beside NaN, integers would lose their digits.
+    sparse_floats = isinstance(array.dtype, pd.SparseDtype) and array.dtype.kind == "f"
+    dtype = array.dtype.subtype if sparse_floats else getattr(array.dtype, "numpy_dtype", None)
     if array.dtype.kind in "biuf" and isinstance(dtype, np.dtype):
         present = ~np.asarray(array.isna())
         return Column(label, CPU.contiguous(array[present].to_numpy(dtype))).within(present)
