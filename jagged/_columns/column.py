@@ -12,6 +12,7 @@ from jagged._columns.messages import brief, not_ids
 from jagged._columns.strings import Strings, offsets_of
 from jagged.backend.dtypes import Array, is_bfloat16
 
+Values = np.ndarray | Strings
 FLOATS = (float, np.floating)
 
 
@@ -43,12 +44,18 @@ class Column:
     """
 
     label: str  # its name in messages, such as "column 'clicked'"
-    values: Array  # a 1-D array or Strings: the entries that are present
+    values: Values  # flat: the entries that are present
     present: np.ndarray | None = None  # a boolean for each entry; None if none is missing
     lengths: np.ndarray | None = None  # entries per sample; None for a column of scalars
     declared: bool = False  # whether a list type gives the values' dtype, which is then no accident
     ordered: bool = True  # False if some of it came from a set
     doubt: str | None = None  # what its reader would warn of
+
+    @property
+    def array(self) -> np.ndarray:
+        """The values, where they are known to be no Strings."""
+        assert not isinstance(self.values, Strings)
+        return self.values
 
     @property
     def entries(self) -> int:
@@ -83,7 +90,7 @@ class Column:
         shown = value if isinstance(value, np.generic) and not isinstance(value, str) else brief(value)
         return f"{shown} at sample {self.sample_of_value(index)}"
 
-    def holding(self, values: Array) -> "Column":
+    def holding(self, values: Values) -> "Column":
         """The column with as many other values. Quicker than `replace`, which small requests notice."""
         return Column(self.label, values, self.present, self.lengths, self.declared, self.ordered, self.doubt)
 
@@ -110,7 +117,7 @@ class Column:
 
     def without_nan(self) -> "Column":
         """The column with NaN read as a missing value, as pandas writes one."""
-        return self.keeping(~np.isnan(self.values)) if self.holds_floats() else self
+        return self.keeping(~np.isnan(self.array)) if self.holds_floats() else self
 
     def as_ids(self, spell: bool = False) -> "Column":
         """The column with integers or strings for values. Other numbers must be exact and whole.
@@ -124,7 +131,7 @@ class Column:
         column = self.without_nan()
         if column.holds_floats():
             column._check_whole()
-        return column.holding(column.values.astype(np.int64))
+        return column.holding(column.array.astype(np.int64))
 
     def as_weights(self) -> "Column":
         """The column with float32 values."""
@@ -136,7 +143,7 @@ class Column:
             return self.holding(values).as_weights()
         column = self.without_nan()
         with np.errstate(over="ignore"):
-            return column.holding(column.values.astype(np.float32, copy=False))
+            return column.holding(column.array.astype(np.float32, copy=False))
 
     def first_non_number(self, among: int | None = None) -> int | None:
         """The first value that is no number, and does not spell one."""
@@ -159,7 +166,7 @@ class Column:
         )
 
     def _check_whole(self) -> None:
-        values = self.values
+        values = self.array
         bits = 8 if is_bfloat16(values.dtype) else min(np.finfo(values.dtype).nmant + 1, 63)
         fraction = values != np.trunc(values)
         # 2^bits itself is out: it is also what 2^bits + 1 rounds to.
@@ -180,13 +187,13 @@ class Column:
             "column in `weights`, give it a function in `encoders`, or leave it out"
         )
 
-    def _objects_as_ids(self, spell: bool) -> Array:
-        items = self.values.tolist()
+    def _objects_as_ids(self, spell: bool) -> Values:
+        items = self.array.tolist()
         examples = dict(zip(map(type, items), items))
         for kind, example in examples.items():
             if issubclass(kind, FLOATS):  # each width has a limit of its own
                 floats = self.keeping(of_kinds(items, {kind}))
-                floats.holding(floats.values.astype(np.array(example).dtype))._check_whole()
+                floats.holding(floats.array.astype(np.array(example).dtype))._check_whole()
             elif issubclass(kind, Decimal):
                 for index, item in enumerate(items):
                     if type(item) is kind and not (item.is_finite() and item == item.to_integral_value()):
@@ -228,7 +235,7 @@ def of_kinds(items: list[Any], kinds: set[type]) -> np.ndarray:
     return np.fromiter(map(kinds.__contains__, map(type, items)), bool, len(items))
 
 
-def typed(items: list[Any], kinds: set[type]) -> Array:
+def typed(items: list[Any], kinds: set[type]) -> Values:
     """Scalars of the types `kinds` as numbers or Strings, if that loses nothing; else as objects."""
     if all(map(is_integer, kinds)):
         integers = items if kinds == {int} else list(map(int, items))

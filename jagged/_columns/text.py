@@ -72,9 +72,9 @@ def is_beyond_doubt(texts: list[str]) -> bool:
     return set(texts).isdisjoint(_MARKERS) and not _UNUSUAL.search("\x01".join(["", *texts, ""]))
 
 
-def doubt_about_text(column: Column, rows: np.ndarray | None = None) -> str | None:
-    """What looks wrong with a column of Strings, which an encoder may have mapped to `rows`."""
-    strings, count = column.values, len(column.values)
+def doubt_about_text(column: Column, strings: Strings, rows: np.ndarray | None = None) -> str | None:
+    """What looks wrong with a column's strings, which an encoder may have mapped to `rows`."""
+    count = len(strings)
     codes, step = np.zeros(count, np.uint8), count // _SAMPLE | 1
     codes[::step] = 1
     CPU.launch(_classify, count, strings.data, strings.starts, strings.ends, codes, work=16 * count)

@@ -30,8 +30,8 @@ def to_arrow(batch: _Batch) -> "pyarrow.Table":
             "and no inverse_indices"
         )
     parts = [(keys, batch.values())]
-    if batch.weights_or_none() is not None:
-        parts.append(([f"{key}_weights" for key in keys], batch.weights_or_none()))
+    if (weights := batch.weights_or_none()) is not None:
+        parts.append(([f"{key}_weights" for key in keys], weights))
         if clashes := set(keys) & set(parts[1][0]):
             raise ValueError(f"the key {min(clashes)!r} has the name of a column of weights; rename it")
     names, columns = [], []

@@ -24,7 +24,7 @@ from jagged._containers.convert.weights import (
     read_weights,
     weight_doubts,
 )
-from jagged.backend.dtypes import MAX_BATCH
+from jagged.backend.dtypes import INT64, MAX_BATCH
 
 Arguments = dict[str, Any]
 Named = Sequence[tuple[str, ColumnData]]
@@ -87,7 +87,7 @@ def from_padded(arrays: Mapping[str, ColumnData], padding_value: float, weights:
             raise ValueError(f"{column.label} must be 2-D, with a row for each sample; it is 1-D")
         if not isinstance(column.values, Strings):
             with np.errstate(over="ignore"):
-                column = column.keeping(column.values != padding_value).as_ids()
+                column = column.keeping(column.array != padding_value).as_ids()
         if isinstance(column.values, Strings):
             raise TypeError(f"{column.label} holds strings; map them with hash_ids or a Vocabulary first")
         columns.append(column)
@@ -108,7 +108,7 @@ def assemble(
     doubts = list(doubts)
     arguments = {
         "keys": keys,
-        "values": _join([column.values for column in columns], _common_dtype(columns)),
+        "values": _join([column.array for column in columns], _common_dtype(columns)),
         "lengths": _join([column.values_per_sample() for column in columns], np.int64),
     }
     if any(weights):
@@ -201,15 +201,15 @@ def _read(
 def _common_dtype(columns: Sequence[Column]) -> np.dtype:
     """A dtype that holds every value exactly. NumPy would join uint64 and int64 as float64."""
     filled = [column for column in columns if len(column.values)] or columns
-    dtype = np.result_type(*{column.values.dtype for column in filled} or {np.int64})
+    dtype = np.result_type(*{column.array.dtype for column in filled} or {INT64})
     if dtype.kind != "f" or all(column.holds_floats() for column in filled):
         return dtype
-    huge = [column for column in filled if column.values.max(initial=0) >= 2**63]
-    negative = [column for column in filled if column.values.min(initial=0) < 0]
+    huge = [column for column in filled if column.array.max(initial=0) >= 2**63]
+    negative = [column for column in filled if column.array.min(initial=0) < 0]
     if huge and negative:
         raise OverflowError(
-            f"{huge[0].label} holds {huge[0].values.max()} and {negative[0].label} holds "
-            f"{negative[0].values.min()}; no integer type holds both, so map one to rows with an encoder"
+            f"{huge[0].label} holds {huge[0].array.max()} and {negative[0].label} holds "
+            f"{negative[0].array.min()}; no integer type holds both, so map one to rows with an encoder"
         )
     return np.dtype(np.uint64 if huge else np.int64)
 

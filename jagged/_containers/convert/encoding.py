@@ -7,13 +7,12 @@ from decimal import Decimal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jagged._columns.column import Column
+from jagged._columns.column import Column, Values
 from jagged._columns.messages import brief, not_ids
 from jagged._columns.strings import Strings
 from jagged._columns.text import doubt_about_text
-from jagged.backend.dtypes import Array
 
-Encoders = Mapping[str, Callable[[Array], ArrayLike]]
+Encoders = Mapping[str, Callable[[Values], ArrayLike]]
 
 
 def encoded(key: str, column: Column, encoders: Encoders) -> Column:
@@ -51,12 +50,12 @@ def encoded(key: str, column: Column, encoders: Encoders) -> Column:
         with contextlib.suppress(TypeError, ValueError):
             ids = ids.as_ids(spell=True)
     if isinstance(ids.values, Strings):
-        result.doubt = doubt_about_text(ids, rows)
+        result.doubt = doubt_about_text(ids, ids.values, rows)
     return result
 
 
 def _has_fractions(column: Column) -> bool:
-    values = column.values
+    values = column.array
     if column.holds_objects():
         values = np.array([x for x in values if isinstance(x, float | np.floating | Decimal)], np.float64)
     return bool((values != np.trunc(values)).any())
@@ -71,7 +70,7 @@ def _unencoded(key: str, column: Column) -> Column:
     if column.holds_objects() and not isinstance(column.values[0], str | bytes):
         raise not_ids(column.label, column.values[0])
     example = ids.quote(ids.first_non_number(among=10_000) or 0)
-    if doubt := doubt_about_text(ids):
+    if doubt := doubt_about_text(ids, ids.values):
         raise TypeError(
             f"{ids.label} holds strings, such as {example}, which need `encoders`. It also {doubt}"
         )

@@ -50,7 +50,7 @@ def aligned(weights: Column, ids: Column) -> np.ndarray:
         raise ValueError(f"{weights.label} has {weights.samples} samples, but {ids.label} has {ids.samples}")
     have, need = weights.entries_per_sample(), ids.entries_per_sample()
     if weights.present is None and ids.present is None and np.array_equal(have, need):
-        return weights.values
+        return weights.array
     wanted = ids.values_per_sample() > 0  # what stands beside an empty bag does not matter
     if (unequal := (have != need) & wanted).any():
         sample = int(unequal.argmax())
@@ -59,7 +59,7 @@ def aligned(weights: Column, ids: Column) -> np.ndarray:
             f"but {ids.label} has {need[sample]} ids"
         )
     spread = np.full(weights.entries, np.nan, np.float32)
-    spread[slice(None) if weights.present is None else weights.present] = weights.values
+    spread[slice(None) if weights.present is None else weights.present] = weights.array
     spread = spread[np.repeat(wanted, have)]
     if ids.present is not None:
         spread = spread[ids.present[np.repeat(wanted, need)]]
