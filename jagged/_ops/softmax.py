@@ -27,15 +27,22 @@ def _share(item: int, lane: int, width: int, offsets: Array, count: int) -> tupl
 
 
 @inline
-def _add(total: float, lost: float, term: float) -> tuple[float, float]:
+def _add_compensated(total: float, lost: float, term: float) -> tuple[float, float]:
     """Kahan's sum, which carries what rounding lost: a bag may hold 100,000 values."""
     term -= lost
     rounded = total + term
     return rounded, (rounded - total) - term
 
 
+@inline
+def _add_widely(total: float, lost: float, term: float) -> tuple[float, float]:
+    """The CPU gets as many digits, sooner, from float64."""
+    return np.float64(total) + term, lost
+
+
 @functools.cache
 def _kernels(real: type, lanes: int) -> tuple[ItemKernel, ItemKernel]:
+    add = _add_widely if lanes == 1 else _add_compensated
     sum_lanes, max_lanes = sum_over(lanes), max_over(lanes)
     zero, lowest = real(0), real(-math.inf)
 
@@ -50,10 +57,10 @@ def _kernels(real: type, lanes: int) -> tuple[ItemKernel, ItemKernel]:
         highest = max_lanes(highest)
         for i in range(first, end, lanes * width):
             out[np.uint64(i)] = math.exp(values[np.uint64(i)] - highest)
-            total, lost = _add(total, lost, out[np.uint64(i)])
-        total = sum_lanes(total)
+            total, lost = add(total, lost, out[np.uint64(i)])
+        divisor = real(sum_lanes(total))
         for i in range(first, end, lanes * width):
-            out[np.uint64(i)] /= total
+            out[np.uint64(i)] /= divisor
 
     @item_kernel
     def softmax_backward(
@@ -63,10 +70,10 @@ def _kernels(real: type, lanes: int) -> tuple[ItemKernel, ItemKernel]:
         first, end = _share(item, lane, width, offsets, count)
         mean, lost = zero, zero
         for i in range(first, end, lanes * width):
-            mean, lost = _add(mean, lost, grad[np.uint64(i)] * output[np.uint64(i)])
-        mean = sum_lanes(mean)
+            mean, lost = add(mean, lost, grad[np.uint64(i)] * output[np.uint64(i)])
+        center = real(sum_lanes(mean))
         for i in range(first, end, lanes * width):
-            out[np.uint64(i)] = output[np.uint64(i)] * (grad[np.uint64(i)] - mean)
+            out[np.uint64(i)] = output[np.uint64(i)] * (grad[np.uint64(i)] - center)
 
     return softmax, softmax_backward
 
