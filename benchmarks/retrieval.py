@@ -24,9 +24,14 @@ def slow_race(contenders: dict[str, Callable[[], object]], rounds: int = 5) -> d
     for _ in range(rounds):
         for name, call in contenders.items():
             time.sleep(0.15)
+            calls, start = 0, time.perf_counter()
+            while time.perf_counter() - start < 0.05:  # wakes the contender's threads
+                call()
+                calls += 1
             start = time.perf_counter()
-            call()
-            times[name].append(time.perf_counter() - start)
+            for _ in range(calls):
+                call()
+            times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(values) for name, values in times.items()}
 
 
@@ -59,7 +64,7 @@ def top_k_row(count: int, dim: int, k: int) -> list[str]:
     times = slow_race(contenders)
     ours, peers = times["ours"], (min(times["implicit"], times["implicit, serial BLAS"]), times["faiss"])
     beside = [f"{milliseconds(peer)} ({peer / ours:.2f}x)" for peer in peers]
-    return [f"{count} queries, dim {dim}, k = {k}", milliseconds(ours), *beside, f"{peak / 2**20:.1f} MiB"]
+    return [f"B = {count}, dim {dim}, k = {k}", milliseconds(ours), *beside, f"{peak / 2**20:.1f} MiB"]
 
 
 def top_k() -> str:

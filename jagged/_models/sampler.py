@@ -27,8 +27,8 @@ def _random_bits(key: int, counter: int) -> np.uint64:
 
 
 @inline
-def _random_below(key: int, counter: int, count: int) -> np.int64:
-    return np.int64(_random_bits(key, counter) % np.uint64(count))
+def _random_below(key: int, counter: int, count: int) -> int:
+    return int(np.int64(_random_bits(key, counter) % np.uint64(count)))
 
 
 @inline
@@ -96,9 +96,9 @@ def _draw_weighted(
     for j in range(n):
         counter = (row * n + j) * 2 * (_TRIES + 1)
         for _ in range(_TRIES):
-            slot = np.uint64(_random_below(key, counter, len(share)))
-            own, other = np.int64(slot), alias[slot]
-            item = own if _random_fraction(key, counter + 1) < share[slot] else other
+            own = _random_below(key, counter, len(share))
+            other = alias[np.uint64(own)]
+            item = own if _random_fraction(key, counter + 1) < share[np.uint64(own)] else other
             counter += 2
             if not holds(seen, start, end, item):
                 break
@@ -162,7 +162,8 @@ class NegativeSampler(PickledByName):
         self._rng = np.random.default_rng(None if seed is None else checked_integer(seed, "seed", 0, 2**128))
         self._by_user = seen is not None  # if not, everybody shares one empty bag
         nothing = np.zeros(0, np.int64), np.zeros(2, np.int64)
-        self._seen, self._offsets = bags = nothing if seen is None else _distinct(seen, count)
+        bags: tuple[np.ndarray, np.ndarray] = nothing if seen is None else _distinct(seen, count)
+        self._seen, self._offsets = bags
         users = len(self._offsets) - 1
         self._tables: tuple[np.ndarray, ...] = ()
         self._exhausted = np.diff(self._offsets) == count

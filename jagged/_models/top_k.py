@@ -5,6 +5,7 @@ at a time, with the k-th best so far. The few that beat it are scored again, in 
 enter a heap: a matrix product may round equal items differently, which would spoil their tie.
 """
 
+import dataclasses
 import functools
 import math
 
@@ -28,7 +29,7 @@ from jagged.backend.rows import RowShape, RowSum
 from jagged.backend.runtime.memory import require_memory
 
 # The most floats in a block of scores or of items. The CPU's stay in its cache.
-_BLOCK = {"cpu": 1 << 20, "cuda": 1 << 24}
+_BLOCK = {"cpu": 1 << 21, "cuda": 1 << 24}
 _QUERIES = {"cpu": 512, "cuda": 4096}  # in a block
 _CUDA_HEAPS = 4096  # a GPU needs about this many to be busy, so few queries get several each
 _ITEMS_PER_HEAP = 1024  # at least, for each of the k
@@ -39,22 +40,23 @@ _ONE, _LOWEST = np.float32(1), np.float32(-math.inf)
 @inline
 def _beats(score: float, item: int, other_score: float, other_item: int) -> bool:
     """Higher scores win, NaN being the highest, and then lower ids."""
-    if other_score != other_score:
-        return score != score and item < other_item
-    return item < other_item if score == other_score else not score < other_score
+    nan, other_nan = score != score, other_score != other_score
+    ties = (score == other_score) | (nan & other_nan)  # `or` would branch, unpredictably
+    return (score > other_score) | (nan > other_nan) | (ties & (item < other_item))
 
 
 @inline
 def _replace_worst(scores: Array, ids: Array, root: int, size: int, score: float, item: int) -> None:
     """Put an item in the place of the root of a heap, which is the worst that it holds."""
-    hole, child, end = root, root + 1, root + size
-    while child < end:
-        if child + 1 < end and _beats(scores[child], ids[child], scores[child + 1], ids[child + 1]):
-            child += 1
-        if not _beats(score, item, scores[child], ids[child]):
+    hole, child, last = np.uint64(root), root + 1, root + size - 1
+    while child <= last:
+        left, right = np.uint64(child), np.uint64(min(child + 1, last))
+        child += int(_beats(scores[left], ids[left], scores[right], ids[right]))
+        worse = np.uint64(child)
+        if not _beats(score, item, scores[worse], ids[worse]):
             break
-        scores[hole], ids[hole] = scores[child], ids[child]
-        hole, child = child, 2 * child - root + 1
+        scores[hole], ids[hole] = scores[worse], ids[worse]
+        hole, child = worse, 2 * child - root + 1
     scores[hole], ids[hole] = score, item
 
 
@@ -70,13 +72,14 @@ def _any_above(m: Emitter, chunk: RowShape, /, products: Vector, bias: Vector, b
 
 @functools.cache
 def _scan_kernel(shape: RowShape, chunk: RowShape) -> ItemKernel:
-    size, step = 4 * shape.dim, chunk.dim
+    size, step, narrow = 4 * shape.dim, chunk.dim, chunk.width * chunk.lanes
     new_row, add_row, dot_row = (
         rows.new_row(shape),
         rows.add_row(shape, _FLOATS),
         rows.dot_row(shape, _FLOATS),
     )
-    any_above, max_lanes = _any_above(chunk), max_over(shape.lanes)
+    in_chunk, in_vector = _any_above(chunk), _any_above(dataclasses.replace(chunk, dim=narrow))
+    max_lanes = max_over(shape.lanes)
 
     @item_kernel
     def scan_scores(
@@ -93,25 +96,29 @@ def _scan_kernel(shape: RowShape, chunk: RowShape) -> ItemKernel:
         vector = new_row()
         add_row(vector, queries_at + local * size, _ONE)
         bar = max_lanes(scores[root] if lane == 0 else _LOWEST)  # only lane 0 touches the heap
+        products_at += 4 * row
         for start in range(part * step, width, parts * step):
-            if bar != bar:
-                return
-            if start + step <= width and not any_above(
-                products_at + 4 * (row + start), bias_at + 4 * start, bar
-            ):
+            j, end = start, min(start + step, width)
+            if end - j == step and not in_chunk(products_at + 4 * j, bias_at + 4 * j, bar):
                 continue
-            for j in range(start, min(start + step, width)):
+            while j < end and bar == bar:  # no later item beats a NaN
+                if (
+                    j % narrow == 0
+                    and end - j >= narrow
+                    and not in_vector(products_at + 4 * j, bias_at + 4 * j, bar)
+                ):
+                    j += narrow
+                    continue
                 lift = bias[np.uint64(j)]
-                if products[np.uint64(row + j)] + lift <= bar or lift == _LOWEST:
-                    continue
-                if holds(excluded, banned, banned_end, query * stride + first_item + j):
-                    continue
-                score = dot_row(vector, items_at + j * size) + lift
-                if bar == bar and not score <= bar:
-                    if lane == 0:
-                        _replace_worst(scores, ids, root, k, score, first_item + j)
-                        bar = scores[root]
-                    bar = max_lanes(bar)
+                promising = not products[np.uint64(row + j)] + lift <= bar and lift != _LOWEST
+                if promising and not holds(excluded, banned, banned_end, query * stride + first_item + j):
+                    score = dot_row(vector, items_at + j * size) + lift
+                    if not score <= bar:
+                        if lane == 0:
+                            _replace_worst(scores, ids, root, k, score, first_item + j)
+                            bar = scores[root]
+                        bar = max_lanes(bar)
+                j += 1
 
     return scan_scores
 

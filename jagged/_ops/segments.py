@@ -1,11 +1,8 @@
 """Sums, repeats, dot products and positions within bags, and unique ids."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import ArrayLike
 
-from jagged._arguments import as_array, as_numbers, as_size_or_none, place, shared_device
+from jagged._arguments import ArrayLike, as_array, as_numbers, as_size_or_none, place, shared_device
 from jagged._ops.copying import words
 from jagged._ops.layout import as_offsets, checked_offsets, count_values, running_sum, span
 from jagged._ops.segment_kernels import dot_into_scalars, repeat_into_values, sum_into_dense
@@ -61,8 +58,10 @@ def _check_bags(dense: Array, offsets: Array) -> None:
         raise ValueError(f"dense has {len(dense)} rows, but offsets describe {len(offsets) - 1} bags")
 
 
-def _widened(device: Device, dtype: np.dtype, *arrays: Array | None) -> list[Array]:
-    return [None if array is None else device.contiguous(array, dtype) for array in arrays]
+def _widened(
+    device: Device, dtype: np.dtype, first: Array, second: Array | None
+) -> tuple[Array, Array | None]:
+    return device.contiguous(first, dtype), None if second is None else device.contiguous(second, dtype)
 
 
 @follows_data
@@ -144,7 +143,7 @@ def segment_dot(values: ArrayLike, offsets: ArrayLike, dense: ArrayLike) -> Arra
     cuts = checked_offsets(offsets, len(rows), device)
     _check_bags(queries, cuts)
     dtype = _product_dtype(rows, queries)
-    rows, queries = _widened(device, sum_dtype(dtype, "values"), rows, queries)
+    rows, queries = (device.contiguous(array, sum_dtype(dtype, "values")) for array in (rows, queries))
     out = device.xp.zeros(rows.shape[:-1], rows.dtype)
     dot_into_scalars(device, cuts, rows, queries, out)
     return sum_result(out, dtype)
@@ -158,7 +157,7 @@ def _positions(bag: int, lane: int, lanes: int, offsets: Array, out: Array) -> N
 
 
 @follows_data
-def positions_in_bag(offsets: Any, num_values: int | None = None) -> Array:
+def positions_in_bag(offsets: ArrayLike, num_values: int | None = None) -> Array:
     """Each value's position within its bag. Reads the device unless `num_values` is given.
 
     >>> positions_in_bag([0, 2, 2, 5])
@@ -182,7 +181,7 @@ def _rank(
 
 
 @follows_data
-def unique_ids(ids: Any, num_unique: int | None = None) -> tuple[Array, Array]:
+def unique_ids(ids: ArrayLike, num_unique: int | None = None) -> tuple[Array, Array]:
     """The distinct ids in ascending order, and `inverse` such that `unique[inverse] == ids`.
 
     Reads the device unless `num_unique` is given.

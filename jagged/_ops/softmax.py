@@ -4,9 +4,8 @@ import functools
 import math
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from jagged._arguments import shared_device
+from jagged._arguments import ArrayLike, shared_device
 from jagged._ops.lanes import max_over, sum_over
 from jagged._ops.layout import checked_offsets, span
 from jagged._ops.segments import as_rows, new_values, sum_dtype, sum_result
@@ -41,8 +40,8 @@ def _add_widely(total: float, lost: float, term: float) -> tuple[float, float]:
 
 
 @functools.cache
-def _kernels(real: type, lanes: int) -> tuple[ItemKernel, ItemKernel]:
-    add = _add_widely if lanes == 1 else _add_compensated
+def _kernels(dtype: np.dtype, lanes: int) -> tuple[ItemKernel, ItemKernel]:
+    real, add = dtype.type, _add_widely if lanes == 1 else _add_compensated
     sum_lanes, max_lanes = sum_over(lanes), max_over(lanes)
     zero, lowest = real(0), real(-math.inf)
 
@@ -86,13 +85,13 @@ def _run(device: Device, offsets: ArrayLike, like: Array, name: str, *inputs: Ar
     out = new_values(device, like.shape, dtype)
     width, lanes = math.prod(like.shape[1:]), _CUDA_LANES if device is not CPU and dtype == FLOAT32 else 1
     device.launch(
-        _kernels(dtype.type, lanes)[backward],
+        _kernels(dtype, lanes)[backward],
         (len(cuts) - 1) * width,
         *(width, cuts, len(like), out.ravel(), *(device.contiguous(x, dtype).ravel() for x in inputs)),
         lanes=lanes,
         work=_BYTES_PER_VALUE * out.size,
     )
-    return sum_result(out, like.dtype) if like.dtype.kind not in "biu" else out
+    return out if like.dtype.kind in "biu" else sum_result(out, like.dtype)
 
 
 @follows_data

@@ -77,6 +77,11 @@ def test_other_dtypes_and_strides(small_blocks, dtype):
     check("cpu", whole(rng, 3, 3).astype(dtype).T, whole(rng, 400, 6).astype(dtype)[::-1, ::2], 5)
 
 
+def test_16_bit_items_are_multiplied_in_float32(device, small_blocks):
+    rng = np.random.default_rng(0)
+    check(device, *((100 * whole(rng, count, 4)).astype(np.float16) for count in (2, 25)), 3)
+
+
 def test_equal_items_tie_however_blas_rounds_them(threads):
     rng = np.random.default_rng(0)
     queries, distinct = (rng.normal(size=(count, 20)).astype(np.float32) for count in (37, 7))
