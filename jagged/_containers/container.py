@@ -38,11 +38,8 @@ class Container(Stateful):
 
     def _hold(self, bags: Bags) -> None:
         self._bags, self._device = bags, bags.device
-        if bags.device is CPU:
-            if bags.lengths is not None:
-                bags.lengths.setflags(write=False)
-            if bags.offsets is not None:
-                bags.offsets.setflags(write=False)
+        read_only(bags.lengths)
+        read_only(bags.offsets)
 
     def _with_offsets(self) -> Bags:
         return self._bags if self._bags.offsets is not None else self._complete()
@@ -50,16 +47,14 @@ class Container(Stateful):
     def _with_lengths(self) -> Bags:
         return self._bags if self._bags.lengths is not None else self._complete()
 
-    @follows_data
     def _complete(self) -> Bags:
         """The bags with both lengths and offsets, which are kept."""
         device, values, weights, lengths, offsets, fault = bags = self._bags
         if lengths is None:
-            lengths = read_only(lengths_of(bags))
+            self._bags = Bags(device, values, weights, read_only(lengths_of(bags)), offsets, fault)
         elif offsets is None:
-            offsets = read_only(offsets_of(bags))
-        self._bags = bags = Bags(device, values, weights, lengths, offsets, fault)
-        return bags
+            self._bags = Bags(device, values, weights, lengths, read_only(offsets_of(bags)), fault)
+        return self._bags
 
     def _state(self) -> State:
         state = super()._state()
@@ -139,14 +134,16 @@ def bags_of(container: Container) -> Bags:
     return container._with_lengths()
 
 
-@follows_data
 def as_bags(
-    values: ArrayLike, weights: ArrayLike | None, lengths: ArrayLike | None, offsets: ArrayLike | None
+    values: ArrayLike,
+    weights: ArrayLike | None,
+    lengths: ArrayLike | None,
+    offsets: ArrayLike | None,
+    device: Device | None = None,
 ) -> Bags:
     """A constructor's arguments as arrays, which `checked` has yet to see."""
-    device: Device = CPU
-    if not {type(values), type(weights), type(lengths), type(offsets)} <= _HOST_TYPES:
-        device = shared_device(values=values, weights=weights, lengths=lengths, offsets=offsets)
+    if device is None and not {type(values), type(weights), type(lengths), type(offsets)} <= _HOST_TYPES:
+        return _as_bags_anywhere(values=values, weights=weights, lengths=lengths, offsets=offsets)
     values = as_numbers(values, "values", (1, 2))
     weights = None if weights is None else as_weights(weights, len(values), (1, 2))
     lengths = None if lengths is None else as_integers(lengths, "lengths", copy=True)
@@ -157,7 +154,12 @@ def as_bags(
         lengths = np.zeros(0, np.int64)
     elif lengths is not None and offsets is not None and len(lengths) != len(offsets) - 1:
         raise ValueError(f"offsets must be one longer than lengths, got {len(offsets)} and {len(lengths)}")
-    return Bags(device, values, weights, lengths, offsets)
+    return Bags(device or CPU, values, weights, lengths, offsets)
+
+
+@follows_data
+def _as_bags_anywhere(**arrays: Any) -> Bags:
+    return as_bags(**arrays, device=shared_device(**arrays))
 
 
 def checked(bags: Bags, describe: Callable[[int], str] = layout.bag_number) -> Bags:

@@ -74,8 +74,8 @@ class KeyedJaggedTensor(Container):
         keys, bags = as_keys(keys), as_bags(values, weights, lengths, offsets)
         if bags.weights is not None and bags.weights.ndim > bags.values.ndim:
             raise ValueError(f"weights must be 1-D, as the values are, got shape {bags.weights.shape}")
-        strides = as_strides(len(keys), bags.num_bags, stride_per_key)
-        layout = KeyLayout(keys, strides, max(strides) if keys else 0, stride_per_key is not None)
+        strides, variable = as_strides(len(keys), bags.num_bags, stride_per_key), stride_per_key is not None
+        layout = KeyLayout(keys, strides, (max(strides) if variable else strides[0]) if keys else 0, variable)
         self._hold(checked(bags, layout.describe))
         if inverse_indices is not None:
             rows = inverse.as_inverse(
@@ -244,7 +244,6 @@ class KeyedJaggedTensor(Container):
             self.sync()
         return self._of(*by_key.permute(self._layout, self._complete(), rows, size))
 
-    @follows_data
     def split(self, segments: Iterable[int]) -> list[Self]:
         """Views of consecutive keys, `segments[i]` of them in part i."""
         if len(cuts := by_key.as_cuts(segments, len(self._layout.keys))) == 1:

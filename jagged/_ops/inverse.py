@@ -65,6 +65,7 @@ def _are_names(candidate: object) -> bool:
     return isinstance(candidate, tuple | list) and all(isinstance(name, str) for name in candidate)
 
 
+@follows_data
 def take_rows(inverse: Array, rows: Sequence[int]) -> Array:
     return inverse[device_of(inverse).put(np.array(rows, INT64))]
 

@@ -39,15 +39,20 @@ def lengths_of(bags: Bags) -> Array:
     if bags.lengths is not None:
         return bags.lengths
     assert bags.offsets is not None
-    return bags.offsets[1:] - bags.offsets[:-1]
+    return _differences(bags.offsets)
+
+
+@follows_data
+def _differences(offsets: Array) -> Array:
+    return offsets[1:] - offsets[:-1]
 
 
 def offsets_of(bags: Bags) -> Array:
     """The offsets that `bags` holds, or else those of its lengths."""
     if bags.offsets is not None:
         return bags.offsets
-    lengths = lengths_of(bags)
-    return running_sum(bags.device, lengths, offsets_dtype(lengths.dtype, len(bags.values)))
+    assert bags.lengths is not None
+    return running_sum(bags.device, bags.lengths, offsets_dtype(bags.lengths.dtype, len(bags.values)))
 
 
 def offsets_dtype(dtype: np.dtype, total: int) -> np.dtype:
@@ -56,11 +61,19 @@ def offsets_dtype(dtype: np.dtype, total: int) -> np.dtype:
 
 
 def running_sum(device: Device, lengths: Array, dtype: np.dtype) -> Array:
-    offsets = device.xp.zeros(len(lengths) + 1, dtype)
-    if device is CPU:
-        np.add.accumulate(lengths, 0, dtype, offsets[1:])  # cumsum, less its slow wrapper
-    elif len(lengths):
-        device.xp.cumsum(lengths, dtype=dtype, out=offsets[1:])
+    if device is not CPU:
+        return _running_sum_on_gpu(lengths, dtype)
+    offsets = np.zeros(len(lengths) + 1, dtype)
+    np.add.accumulate(lengths, 0, dtype, offsets[1:])  # cumsum, less its slow wrapper
+    return offsets
+
+
+@follows_data
+def _running_sum_on_gpu(lengths: Array, dtype: np.dtype) -> Array:
+    xp = device_of(lengths).xp
+    offsets = xp.zeros(len(lengths) + 1, dtype)
+    if len(lengths):
+        xp.cumsum(lengths, dtype=dtype, out=offsets[1:])
     return offsets
 
 
