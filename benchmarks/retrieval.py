@@ -18,7 +18,7 @@ from benchmarks.workloads import BATCHES
 ITEMS, USERS, EVENTS, BATCH, MAX_LENGTH = 200_000, 200_000, 5_000_000, 4096, 50
 
 
-def slow_race(contenders: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+def slow_race(contenders: dict[str, Callable[[], object]], rounds: int = 3) -> dict[str, float]:
     """As `race`, for long calls. Three thread pools take turns, and each spins for a while when idle."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
