@@ -18,6 +18,7 @@ SECTIONS = [
     "pipeline",
     "jagged_ops",
     "retrieval",
+    "encoders",
     "quantized",
     "larger_than_memory",
     "sharded",
