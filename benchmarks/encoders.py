@@ -1,4 +1,4 @@
-"""Encoders beside pandas, TorchRec's managed collisions and Python dicts; their memory; the cost of checksums."""
+"""Encoders beside pandas, TorchRec's managed collisions and Python dicts; their memory; and checksums."""
 
 import heapq
 import tempfile

@@ -1,5 +1,7 @@
 """Hashing as an encoder."""
 
+from typing import cast
+
 import numpy as np
 
 from jagged._arguments import checked_integer
@@ -88,7 +90,7 @@ class Hasher(Encoder):
     @follows_data
     def _encode(self, ids: RawIds) -> Array:
         if device_of(ids) is not CPU:
-            return hashed_on_gpu(ids, self._num_rows, self._key)
+            return hashed_on_gpu(cast(Array, ids), self._num_rows, self._key)
         column, shape = read_flat(ids, spell=True)
         return spread(self._find(column.values), column, shape)
 

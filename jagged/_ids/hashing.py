@@ -5,6 +5,8 @@ Trained tables depend on it, so it must never change. With `mix` one step of Spl
 and takes in its bytes as little-endian words of 8, the last padded with zeros: `h = mix(h ^ word)`.
 """
 
+from typing import cast
+
 import numpy as np
 
 from jagged._arguments import checked_integer
@@ -79,7 +81,7 @@ def hash_ids(ids: RawIds, num_rows: int, *, seed: int = 0) -> Array:
     """
     num_rows, key = checked_integer(num_rows, "num_rows", 1), key_of(checked_integer(seed, "seed", 0, _MASK))
     if device_of(ids) is not CPU:
-        return hashed_on_gpu(ids, num_rows, key)
+        return hashed_on_gpu(cast(Array, ids), num_rows, key)
     column, shape = read_flat(ids)
     if column.present is not None:
         raise ValueError(

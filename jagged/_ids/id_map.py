@@ -201,7 +201,7 @@ class IdMap(Encoder):
 
     def _describe(self) -> tuple[Description, Tensors]:
         with ADMITTING:
-            description = {
+            description: Description = {
                 **{"num_rows": self._num_rows, "evict": self._evict, "min_count": self._min_count},
                 **{"clock": self._clock, "evicted": self._evicted, "turned_away": self._turned_away},
             }

@@ -7,11 +7,11 @@ from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
+from jagged._arguments import ArrayLike
 from jagged._columns.strings import Strings
 from jagged._ids import slots as kernels
-from jagged._ids.raw import Ids, integer_dtype, read_only
-from jagged.backend.devices import CPU, to_host
-from jagged.backend.dtypes import Array
+from jagged._ids.raw import Ids, integer_dtype, on_host, read_only
+from jagged.backend.devices import CPU
 
 MAX_IDS = 2**31 - 2
 
@@ -101,9 +101,9 @@ class Index:
         kernel(self._read_slots, self._keys, packed, rows)
         return rows
 
-    def decode(self, rows: Array, num_rows: int, used: int, holder: str) -> np.ndarray:
+    def decode(self, rows: ArrayLike, num_rows: int, used: int, holder: str) -> np.ndarray:
         """The id of each row as a Python object; None for row 0, and for those past `used`."""
-        rows = np.asarray(to_host(rows))
+        rows = np.asarray(on_host(rows))
         if rows.size and rows.dtype.kind not in "iu":
             raise TypeError(f"rows must be integers, got {rows.dtype}")
         if (outside := (rows < 0) | (rows >= num_rows)).any():
@@ -164,7 +164,7 @@ class GrowingIndex(Index):
             index = self._with_room(self.ids, len(data))
             text, first = index.ids, index.filled
             assert isinstance(text, Strings)
-            writes = [
+            writes: list[Step] = [
                 write_step(text.data, slice(first, first + len(data)), data),
                 write_step(text.starts, rows - 1, first + offsets[:-1]),
                 write_step(text.ends, rows - 1, first + offsets[1:]),

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from jagged._columns.column import Column
 from jagged._columns.sources import read_column
 from jagged._columns.strings import Strings, offsets_of
 from jagged.backend.devices import CPU, device_of, to_host
+from jagged.backend.dtypes import Array
 from jagged.backend.kernels import inline
 
 # What a caller may pass: a scalar, a list, an array, or a column of pandas, Polars, Arrow or Awkward.
@@ -22,15 +23,14 @@ _AT_ONCE = 1 << 13
 
 
 def on_host(ids: RawIds) -> RawIds:
-    return ids if device_of(ids) is CPU else to_host(ids)
+    return ids if device_of(ids) is CPU else to_host(cast(Array, ids))
 
 
 def read_flat(ids: RawIds, label: str = "ids", spell: bool = False) -> tuple[Column, tuple[int, ...]]:
     """Raw ids, from a scalar or a rectangular array, as a column of scalars and their shape."""
-    if type(ids) is Strings or (type(ids) is np.ndarray and ids.dtype == np.int64):
-        flat = ids if isinstance(ids, Strings) else CPU.contiguous(ids).reshape(-1)
-        return Column(label, flat), getattr(ids, "shape", (len(flat),))
-    shape = None
+    if type(ids) is np.ndarray and ids.dtype == np.int64:
+        return Column(label, CPU.contiguous(ids).reshape(-1)), ids.shape
+    shape: tuple[int, ...] | None = None
     if ids is None or isinstance(ids, str | bytes | int | float | np.generic):
         ids, shape = [ids], ()
     elif isinstance(ids, np.ndarray):

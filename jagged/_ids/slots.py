@@ -140,13 +140,13 @@ def link(slots: np.ndarray, known: Keys, rows: np.ndarray) -> None:
     _, data, starts, ends = known
     for index in range(len(rows)):
         _look_ahead(slots, known, rows, index)
-        row = np.int64(rows[index])
+        row = rows[index]
         tag = _tag_of(known, row - 1)
         slot, earlier = _probe(slots, known, tag, data, starts[row - 1], ends[row - 1])
         if earlier:
             rows[index] = earlier
         else:
-            slots[slot] = tag << 32 | row
+            slots[slot] = tag << 32 | int(row)
 
 
 @cpu_kernel

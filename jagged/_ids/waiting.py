@@ -49,7 +49,7 @@ class Waiting:
             best = np.argsort(-counts, kind="stable")[: self._size]
             keys, counts = keys[best], counts[best]
         places, new = places[places > 0], (self.head + np.arange(len(keys))) % self._size
-        writes = [
+        writes: list[Step] = [
             write_step(self._counts, places - 1, 0),
             write_step(self._keys, new, keys),
             write_step(self._counts, new, counts),

@@ -8,8 +8,7 @@ import hashlib
 import numpy as np
 
 from jagged._storage.blocks import PAGE, block_height
-from jagged.backend.devices import CPU
-from jagged.backend.kernels import item_kernel
+from jagged.backend.kernels import cpu_kernel
 
 DIGEST_BYTES = 8
 _MOST_PARTS = 64
@@ -26,27 +25,20 @@ def parts_of(shape: tuple[int, ...], itemsize: int) -> range:
     return range(0, rows if itemsize and all(shape) else 0, blocks * height)
 
 
-@item_kernel
-def _sum_page(
-    page: int, lane: int, lanes: int, pages: np.ndarray, keys: np.ndarray, sums: np.ndarray
-) -> None:
-    total = np.uint64(0)
-    for place in range(PAGE // 8):
-        word = pages[page, place]
-        folded = word ^ (word >> np.uint64(29))  # a product alone would let two flipped sign bits cancel
-        total = np.uint64((int(total) + int(folded) * int(keys[place])) & _MASK)
-    sums[page] = total
-
-
-def _page_sums(data: np.ndarray) -> np.ndarray:
-    """A uint64 for each page of `data`, which is bytes. A page of zeros gets 0."""
-    whole, sums = len(data) // PAGE, np.zeros(-(-len(data) // PAGE), np.uint64)
-    last = np.zeros(PAGE * (len(sums) - whole), np.uint8)
-    last[: len(data) % PAGE] = data[whole * PAGE :]
-    for part, out in ((data[: whole * PAGE], sums), (last, sums[whole:])):
-        pages = part.view(np.uint64).reshape(-1, len(_KEYS))
-        CPU.launch(_sum_page, len(pages), pages, _KEYS, out)
-    return sums
+@cpu_kernel
+def _sum_pages(words: np.ndarray, keys: np.ndarray, position: int, pairs: np.ndarray) -> int:
+    """Put (position, sum) in `pairs` for each page whose sum is not 0, and say how many there are."""
+    count = 0
+    for first in range(0, len(words), len(keys)):
+        page, total = words[first : first + len(keys)], np.uint64(0)
+        for place in range(len(page)):
+            # A product alone would let two flipped sign bits cancel.
+            folded = page[place] ^ (page[place] >> np.uint64(29))
+            total = np.uint64((int(total) + int(folded) * int(keys[place])) & _MASK)
+        if total:
+            pairs[count, 0], pairs[count, 1] = position + 8 * first, total
+            count += 1
+    return count
 
 
 class Checksum:
@@ -57,11 +49,10 @@ class Checksum:
 
     def add(self, position: int, data: np.ndarray) -> None:
         """Take in a block's bytes, which lie at `position` of the tensor."""
-        sums = _page_sums(data)
-        (pages,) = sums.nonzero()
-        pairs = np.empty((len(pages), 2), "<u8")
-        pairs[:, 0], pairs[:, 1] = position + PAGE * pages, sums[pages]
-        self._hash.update(pairs.tobytes())
+        if len(data) % 8:
+            data = np.concatenate([data, np.zeros(-len(data) % 8, np.uint8)])
+        pairs = np.empty((len(data) // PAGE + 1, 2), np.uint64)
+        self._hash.update(pairs[: _sum_pages(data.view(np.uint64), _KEYS, position, pairs)].tobytes())
 
     def digest(self) -> bytes:
         return self._hash.digest()[:DIGEST_BYTES]

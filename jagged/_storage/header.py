@@ -51,8 +51,10 @@ def _dtype(description: str) -> np.dtype:
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, description.partition(".")[2]))
-    fields = description.startswith("[")
-    dtype = np.lib.format.descr_to_dtype(ast.literal_eval(description) if fields else description)
+    has_fields = description.startswith("[")
+    dtype = (
+        np.lib.format.descr_to_dtype(ast.literal_eval(description)) if has_fields else np.dtype(description)
+    )
     if dtype.hasobject:
         raise ValueError(f"the dtype {description} holds Python objects")
     return dtype

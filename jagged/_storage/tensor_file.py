@@ -6,7 +6,6 @@ map a file copy-on-write. It opens what this module writes.
 
 import contextlib
 import errno
-import functools
 import io
 import mmap
 import os
@@ -104,6 +103,7 @@ class TensorFile:
         self.version = int(self.metadata["version"])
         self.entries = checked_entries(records, self.metadata, first, self._status.st_size)
         self._checksums_entry = self.entries.pop(CHECKSUMS, None)
+        self._checksums: dict[str, list[bytes]] = {}  # read when first needed
 
     @property
     def occupied_bytes(self) -> int:
@@ -129,14 +129,13 @@ class TensorFile:
             raise ValueError("it was truncated while it was being read")
         return data
 
-    @functools.cached_property
-    def _checksums(self) -> dict[str, np.ndarray]:
-        counts = {name: len(parts_of(e.shape, e.dtype.itemsize)) for name, e in sorted(self.entries.items())}
-        entry, size = self._checksums_entry, DIGEST_BYTES * sum(counts.values())
+    def _read_checksums(self) -> dict[str, list[bytes]]:
+        parts = {name: parts_of(e.shape, e.dtype.itemsize) for name, e in sorted(self.entries.items())}
+        entry, size = self._checksums_entry, DIGEST_BYTES * sum(map(len, parts.values()))
         if entry is None or entry.stop - entry.start != size:
             raise ValueError("its checksums are missing, or are those of other tensors")
-        digests = self._fill(np.empty(size, np.uint8), entry.start).reshape(-1, DIGEST_BYTES)
-        return dict(zip(counts, np.split(digests, np.cumsum(list(counts.values())))))
+        digests = io.BytesIO(self._fill(np.empty(size, np.uint8), entry.start).tobytes())
+        return {name: [digests.read(DIGEST_BYTES) for _ in parts[name]] for name in parts}
 
     def _next_data(self, position: int) -> int:
         """The first byte from `position` on that is not known to lie in a hole."""
@@ -154,6 +153,8 @@ class TensorFile:
         parts, height = parts_of(shape, dtype.itemsize), block_height(shape, dtype.itemsize)
         if not parts or not rows:
             return
+        if self.version > 1 and not self._checksums:
+            self._checksums = self._read_checksums()
         row_bytes = (stop - start) // parts.stop
         for part in range(rows.start // parts.step, -(-rows.stop // parts.step)):
             checksum, first, end = Checksum(), parts[part], min(parts[part] + parts.step, parts.stop)
@@ -169,7 +170,7 @@ class TensorFile:
                 if len(wanted := block[max(rows.start - first, 0) : max(rows.stop - first, 0)]):
                     yield max(first, rows.start), wanted
                 first += height
-            if self.version > 1 and checksum.digest() != self._checksums[name][part].tobytes():
+            if self.version > 1 and checksum.digest() != self._checksums[name][part]:
                 raise ValueError(f"tensor {name!r} does not match its checksum: the file is damaged")
 
     def read(self, name: str, device: Device = CPU) -> Array:
