@@ -176,6 +176,7 @@ def id_map_growth(num_rows: int = 50_000) -> list[str]:
 
 def main() -> None:
     admissions = [admission(evict, interval) for evict in ("lru", "lfu") for interval in (1, 10)]
+    admissions.append(admission("lfu", 1, 100_000, 4096))
     speeds = [lookups(False), lookups(True), *admissions, request(), checksums()]
     hit_rates = [hit_rate(evict, exponent) for evict in ("lru", "lfu") for exponent in (0.8, 1.1)]
     memory = [*map(vocabulary_peak, (12, 36, 200)), id_map_growth()]
