@@ -4,30 +4,25 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
-from jagged.backend.compiler.emitter import Vector
+from jagged.backend.compiler.emitter import Emitter, Pointer, Vector
 from jagged.backend.compiler.primitives import primitive
 from jagged.backend.runtime.memory import CACHE_LINE
 
 _VECTOR = 32  # bytes; unaligned, a wider move would straddle two cache lines every time
 
 
-def _element(m: Any, array: Any, index: Any) -> Any:
-    return m.builder.gep(array.data, [index.value])
-
-
-def _address(m: Any, array: Any, index: Any) -> Vector:
-    return Vector(m, m.builder.ptrtoint(_element(m, array, index), ir.IntType(64)), np.int64)
+def _address(m: Emitter, array: Pointer, index: Vector) -> Vector:
+    return Vector(m, m.builder.ptrtoint(array.at(index), ir.IntType(64)), np.int64)
 
 
 @primitive()
-def _copy_bytes(m: Any, /, out: Any, first: Any, source: Any, start: Any, size: Any) -> None:
-    cgutils.raw_memcpy(m.builder, _element(m, out, first), _element(m, source, start), size.value, 1)
+def _copy_bytes(m: Emitter, /, out: Pointer, first: Vector, source: Pointer, start: Vector, size: Vector) -> None:
+    m.copy(out.at(first), source.at(start), size)
 
 
 @primitive()
-def _pad_line(m: Any, /, out: Any, first: Any, source: Any, start: Any, size: Any, padding: Any) -> None:
+def _pad_line(m: Emitter, /, out: Pointer, first: Vector, source: Pointer, start: Vector, size: Vector, padding: Pointer) -> None:
     to, origin = _address(m, out, first), _address(m, source, start)
     filler = m.load(_address(m, padding, m.constant(0, np.int64)), np.uint8, _VECTOR, 1)
     for part in range(0, CACHE_LINE, _VECTOR):
@@ -36,7 +31,7 @@ def _pad_line(m: Any, /, out: Any, first: Any, source: Any, start: Any, size: An
 
 
 @primitive()
-def _prefetch_byte(m: Any, /, source: Any, start: Any) -> None:
+def _prefetch_byte(m: Emitter, /, source: Pointer, start: Vector) -> None:
     m.prefetch(_address(m, source, start))
 
 

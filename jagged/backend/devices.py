@@ -1,144 +1,78 @@
-"""The one place where a device is chosen, and what every device offers."""
+"""The one place where a device is chosen: by its name, or by where the data is."""
 
-import abc
+import contextlib
 import functools
+import re
 import sys
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ParamSpec
 
 import numba
 import numpy as np
 
+from jagged.backend.caller import is_ours
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import ItemKernel
-from jagged.backend.runtime import threads
-from jagged.backend.runtime.memory import address_of, aligned_array
+from jagged.backend.runtime import gpu
+from jagged.backend.runtime.cpu import CPU as CPU
+from jagged.backend.runtime.device import Device as Device
+from jagged.backend.runtime.device import DeviceCounts, Result, counters
+from jagged.backend.runtime.simulated_array import SimulatedArray
+from jagged.backend.runtime.simulator import SIMULATOR
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+
+SIMULATED = bool(numba.config.ENABLE_CUDASIM)
+_DLPACK_GPUS = (2, 13)  # device memory, and managed memory
+_ON_HOST = {np.ndarray, type(None), bool, int, float, str, bytes, range, slice, type}
+_gpus: dict[int, gpu.Gpu] = {}
 
 
-class Device(abc.ABC):
-    """Memory, an array library and a way to launch kernels."""
-
-    name: str
-    xp: Any  # NumPy, or the functions of CuPy that never block the host
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return get_device, (self.name,)
-
-    @abc.abstractmethod
-    def contiguous(self, array: Array, dtype: Any = None) -> Array:
-        """An array of this device in C order, native and aligned; a copy only if need be."""
-
-    @abc.abstractmethod
-    def put(self, array: np.ndarray) -> Array:
-        """A host array on this device. The CPU returns the array itself."""
-
-    @abc.abstractmethod
-    def put_together(self, arrays: Sequence[np.ndarray], dtypes: Sequence[Any]) -> list[Array]:
-        """Several 1-D host arrays, cast to `dtypes`, in one transfer."""
-
-    @abc.abstractmethod
-    def fetch(self, array: Array) -> np.ndarray:
-        """The transfer behind `to_host`. Call that instead."""
-
-    @abc.abstractmethod
-    def rows(self, shape: tuple[int, ...], dtype: Any, *, zeroed: bool = False) -> Array:
-        """A new array that starts on a cache line."""
-
-    @abc.abstractmethod
-    def address(self, array: Array) -> int:
-        """Where the array's first element lies."""
-
-    @abc.abstractmethod
-    def launch(self, kernel: ItemKernel, items: int, *arguments: Any, lanes: int = 1, work: int = 0) -> None:
-        """Run `kernel` on each item.
-
-        `lanes`, a power of two up to 32, is the CUDA threads per item. `work` is the bytes that
-        the launch moves, from which the CPU picks its thread count. Arguments are contiguous
-        arrays of this device, integers, `np.float32` scalars and tuples of those.
-        """
-
-    @abc.abstractmethod
-    def compile(self, kernel: ItemKernel, *arguments: Any, lanes: int = 1) -> None:
-        """Build `kernel` for such arguments now, so that a later launch cannot fail half-way."""
+def _gpu(ordinal: int) -> gpu.Gpu:
+    return _gpus.get(ordinal) or _gpus.setdefault(ordinal, gpu.Gpu(ordinal))
 
 
-class Cpu(Device):
-    name = "cpu"
-    xp = np
-
-    def contiguous(self, array: Array, dtype: Any = None) -> Array:
-        array = np.asarray(array, dtype, order="C")
-        if array.flags.aligned and array.dtype.isnative:
-            return array
-        return array.astype(array.dtype.newbyteorder("="))
-
-    def put(self, array: np.ndarray) -> Array:
-        return array
-
-    def put_together(self, arrays: Sequence[np.ndarray], dtypes: Sequence[Any]) -> list[Array]:
-        return [self.contiguous(array, dtype) for array, dtype in zip(arrays, dtypes)]
-
-    def fetch(self, array: Array) -> np.ndarray:
-        return array
-
-    def rows(self, shape: tuple[int, ...], dtype: Any, *, zeroed: bool = False) -> Array:
-        return aligned_array(shape, np.dtype(dtype), zeroed)
-
-    def address(self, array: Array) -> int:
-        return address_of(array)
-
-    def launch(self, kernel: ItemKernel, items: int, *arguments: Any, lanes: int = 1, work: int = 0) -> None:
-        if items:
-            count = threads.threads_for(work)
-            chunk = items if count == 1 else max(1, items // (16 * count))
-            threads.run([(kernel.cpu_kernel, (np.zeros(1, np.int64), items, chunk, arguments))], count)
-
-    def compile(self, kernel: ItemKernel, *arguments: Any, lanes: int = 1) -> None:
-        kernel.cpu_kernel(0, 1, np.zeros(1, np.int64), 0, 1, arguments)
-
-
-CPU = Cpu()
-
-
-@functools.cache
-def _cuda() -> Device:
-    if numba.config.ENABLE_CUDASIM:
-        from jagged.backend.runtime.simulator import SimulatedCuda
-
-        return SimulatedCuda()
-    from jagged.backend.runtime.cuda import CupyCuda
-
-    return CupyCuda()
-
-
-def get_device(name: Any) -> Device:
-    """The device called "cpu" or "cuda"."""
+def get_device(name: object) -> Device:
+    """The device called "cpu", "cuda" (the current GPU) or "cuda:N"."""
     if isinstance(name, Device):
         return name
     if str(name) == "cpu":
         return CPU
-    if str(name) == "cuda":
-        return _cuda()
-    raise ValueError(f"device must be 'cpu' or 'cuda', got {name!r}")
+    match = re.fullmatch(r"cuda(?::(\d+))?", str(name))
+    if match is None:
+        raise ValueError(f"device must be 'cpu', 'cuda' or a GPU such as 'cuda:1', got {name!r}")
+    if not SIMULATED:
+        return _gpu(gpu.import_cupy().cuda.runtime.getDevice() if match[1] is None else int(match[1]))
+    if int(match[1] or 0):
+        raise ValueError(f"there is no {name}: the simulator has one GPU")
+    return SIMULATOR
 
 
 def device_of(array: Any) -> Device:
-    """The device that holds `array`. Lists and everything else count as host data."""
-    if type(array) is not np.ndarray:
-        for module, name in (
-            ("cupy", "ndarray"),
-            ("jagged.backend.runtime.simulated_array", "SimulatedArray"),
-        ):
-            if isinstance(array, getattr(sys.modules.get(module), name, ())):
-                return _cuda()
-    return CPU
+    """The device that holds `array`. Lists, and all else that DLPack places on no GPU, count as host data."""
+    kind = type(array)
+    if kind in _ON_HOST:
+        return CPU
+    if kind is SimulatedArray:
+        return SIMULATOR
+    if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return _gpu(array.data.device_id)
+    if not hasattr(kind, "__dlpack_device__") or is_ours(kind.__module__):
+        return CPU
+    try:
+        memory, ordinal = array.__dlpack_device__()
+    except (TypeError, ValueError, BufferError):  # such as an Arrow array of text
+        return CPU
+    return _gpu(ordinal) if memory in _DLPACK_GPUS else CPU
 
 
-def common_device(**arrays: Any) -> Device:
+def native(array: Any) -> Array:
+    """`array`; or, if it is another library's on a GPU, CuPy's view of it."""
+    device = device_of(array)
+    is_foreign = isinstance(device, gpu.Gpu) and not isinstance(array, gpu.import_cupy().ndarray)
+    return device.adopt(array) if is_foreign else array  # type: ignore[attr-defined]
+
+
+def common_device(**arrays: object) -> Device:
     """The device that holds all the named arrays that are not None."""
     devices = {name: device_of(array) for name, array in arrays.items() if array is not None}
     if len(set(devices.values())) > 1:
@@ -147,24 +81,92 @@ def common_device(**arrays: Any) -> Device:
     return next(iter(devices.values()), CPU)
 
 
+def _locate(value: Any, devices: set[Device], borrowed: list[object]) -> Any:
+    """Note the devices that `value` is on, and return it with other libraries' GPU arrays as CuPy's."""
+    kind = type(value)
+    if kind in _ON_HOST:
+        return value
+    if kind is list or kind is tuple or isinstance(value, dict):
+        items = value if kind in (list, tuple) else list(value.values())
+        if not items or (items is value and type(items[0]) in (int, float, str, list)):
+            return value  # data, which may be long
+        before = len(borrowed)
+        items = [_locate(item, devices, borrowed) for item in items]
+        if len(borrowed) == before:
+            return value
+        return dict(zip(value, items)) if isinstance(value, Mapping) else kind(items)
+    device = getattr(value, "_device", None)
+    if not isinstance(device, Device):
+        device = device_of(value)
+        if device is not CPU and (array := native(value)) is not value:
+            borrowed.append(value := array)
+    devices.add(device)
+    return value
+
+
 def follows_data(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Run a public call on the GPU that holds its arguments."""
-    return function
+    """Run a public call on the GPU that holds its arguments: arrays, objects with a `_device`, or lists of those."""
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        for value in (*arguments, *options.values()) if options else arguments:
+            if type(value) not in _ON_HOST and getattr(value, "_device", None) is not CPU:
+                return _call_where_the_data_is(function, arguments, options)
+        return function(*arguments, **options)
+
+    return call
 
 
-# Objects with a report() method, which have something to say once the host waits for the device.
-after_next_read: "weakref.WeakSet[Any]" = weakref.WeakSet()
+def _call_where_the_data_is(
+    function: Callable[..., Result], arguments: tuple[object, ...], options: dict[str, Any]
+) -> Result:
+    devices: set[Device] = set()
+    borrowed: list[object] = []
+    located = [_locate(value, devices, borrowed) for value in arguments]
+    options = options and {name: _locate(value, devices, borrowed) for name, value in options.items()}
+    devices.discard(CPU)
+    if not devices:
+        return function(*arguments, **options)
+    if len(devices) > 1:
+        raise ValueError(
+            f"the arguments of {function.__qualname__} are on different GPUs, "
+            f"{' and '.join(sorted(device.label for device in devices))}; move them to one, as with .to('cuda:1')"
+        )
+    device = devices.pop()
+    try:
+        return device.call(function, *located, **options)
+    finally:
+        if borrowed:  # their library knows nothing of our stream, and would reuse their memory
+            device.hold(borrowed)
 
 
 def to_host(array: Array) -> np.ndarray:
-    """`array` as NumPy. Every read from a device, and so every wait for one, goes through here."""
+    """`array` as NumPy. A device's makes the host wait."""
     device = device_of(array)
-    result = device.fetch(array)
-    while device is not CPU and after_next_read:
-        after_next_read.pop().report()
-    return result
+    return array if device is CPU else device.read(native(array))
 
 
 def move(array: Array, device: Device) -> Array:
-    """`array` on `device`: itself if it is there already."""
+    """`array` on `device`: itself if it is there already. From GPU to GPU it goes through the host."""
     return array if device_of(array) is device else device.put(to_host(array))
+
+
+@contextlib.contextmanager
+def count_device_calls() -> Iterator[DeviceCounts]:
+    """Count `launches`, `uploads` and `reads`, of all threads and GPUs, while the block runs.
+
+    A loop with no reads never waits for the GPU. Your own, such as `float(loss)`, count too. It works
+    in the simulator as well; on the CPU there is nothing to count.
+
+    >>> with count_device_calls() as counts:
+    ...     pass
+    >>> counts
+    DeviceCounts(launches=0, uploads=0, reads=0)
+    """
+    counts, cupy = DeviceCounts(), sys.modules.get("cupy")
+    with gpu.counting_users_reads(cupy.ndarray) if cupy and not counters else contextlib.nullcontext():
+        counters.append(counts)
+        try:
+            yield counts
+        finally:
+            counters.remove(counts)

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jagged.backend.compiler.numba_internals import COMPILER_LOCK
+
 # An array of either device. CuPy's and the simulator's are typed as NumPy's, whose interface they copy.
 Array = np.ndarray
 
@@ -21,7 +23,8 @@ MAX_DIM = 16_384
 def dtype_named(name: Any) -> np.dtype:
     """As `np.dtype`. bfloat16 is imported on first use, since that can take a second."""
     if isinstance(name, str) and name == "bfloat16":
-        import ml_dtypes
+        with COMPILER_LOCK:  # a fork in mid-import would hang the child
+            import ml_dtypes
 
         return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(name)

@@ -13,35 +13,20 @@ On the CPU `lane` is 0 and `lanes` is 1. The simulator runs the function as Pyth
 arithmetic does not widen, so kernels wrap what they load in `int()` before computing with it.
 """
 
-import functools
 import math
-import os
 from collections.abc import Callable
-from types import FunctionType
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numba
-from llvmlite import ir
-from numba import types
-from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
 
 from jagged.backend.compiler.cache import DiskCache, fingerprint
+from jagged.backend.compiler.numba_internals import KERNEL_OPTIONS, cached_njit
+from jagged.backend.compiler.primitives import atomic_add
+from jagged.backend.dtypes import Array
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 WARP = 32
-
-# Kernels never allocate, so they do without reference counts.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-
-if hasattr(os, "register_at_fork"):
-    # A child forked while another thread compiles would inherit a lock that nobody releases.
-    os.register_at_fork(
-        before=global_compiler_lock._lock.acquire,
-        after_in_parent=global_compiler_lock._lock.release,
-        after_in_child=global_compiler_lock._lock.release,
-    )
 
 
 def inline(function: Function) -> Function:
@@ -50,27 +35,19 @@ def inline(function: Function) -> Function:
     if "<locals>" in function.__qualname__:
         # Numba names symbols after functions; cached variants of one closure must not collide.
         function.__qualname__ = f"{function.__name__}_{fingerprint(function)}"
-    return register_jitable(forceinline=True, _nrt=False, error_model="numpy")(function)
+    return register_jitable(forceinline=True, **KERNEL_OPTIONS)(function)
 
 
-def cpu_kernel(function: Callable[..., Any], name: str | None = None) -> Any:
+def cpu_kernel(function: Function, name: str | None = None) -> Function:
     """Compile `function` on first call, without the GIL, through the disk cache."""
-    assert isinstance(function, FunctionType)
     function.__qualname__ = f"{name or function.__name__}_{fingerprint(function)}"
-    kernel = numba.njit(nogil=True, **_OPTIONS)(function)
-    kernel._cache = DiskCache(function.__qualname__)
-    return kernel
+    return cached_njit(function, DiskCache(function.__qualname__))
 
 
-@intrinsic
-def claim(typing_context: Any, counters: Any, index: Any) -> Any:
-    """Atomically add 1 to `counters[index]`, an int64, and return what it held. CPU only."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(counters)(context, builder, arguments[0]).data
-        return builder.atomic_rmw("add", builder.gep(data, [arguments[1]]), ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counters, types.int64), generate
+@inline
+def claim(counters: Array, index: int) -> int:
+    """The next number from a counter that threads share."""
+    return atomic_add(counters, index, 1)
 
 
 def lanes_for(elements: float) -> int:
@@ -79,27 +56,48 @@ def lanes_for(elements: float) -> int:
 
 
 class ItemKernel:
-    """A function of (item, lane, lanes, *arguments) that any device can launch."""
+    """Makes `body(item, lane, lanes, *arguments)` a kernel for `Device.launch`."""
 
     def __init__(self, body: Callable[..., None]) -> None:
         self.body = inline(body)
-        self.cuda_kernels: dict[int, Any] = {}  # by lanes per item
+        self._on_cpu: Callable[..., None] | None = None
 
-    @functools.cached_property
-    def cpu_kernel(self) -> Any:
+    def on_cpu(self) -> Callable[..., None]:
+        """The kernel in which each thread claims chunks of items."""
+        if self._on_cpu is not None:
+            return self._on_cpu
         body = self.body
 
-        def each_item(thread: int, threads: int, claims: Any, items: int, chunk: int, arguments: Any) -> None:
-            first = claim(claims, 0) * chunk
+        def each_item(
+            thread: int, threads: int, claims: Array, items: int, chunk: int, arguments: tuple[object, ...]
+        ) -> None:
+            first = atomic_add(claims, 0, 1) * chunk if threads else items
             while first < items:
                 # Once LLVM knows that no item is negative, it drops the code for wraparound.
                 for item in range(max(first, 0), min(first + chunk, items)):
                     body(item, 0, 1, *arguments)
-                first = claim(claims, 0) * chunk
+                first = atomic_add(claims, 0, 1) * chunk
 
-        return cpu_kernel(each_item, body.__name__)
+        self._on_cpu = cpu_kernel(each_item, body.__name__)
+        return self._on_cpu
+
+    def on_cuda(self, lanes: int) -> Callable[..., None]:
+        """The function for `cuda.jit` in which each group of `lanes` threads strides over the items."""
+        # The simulator swaps this global for its own module during a launch.
+        global cuda
+        from numba import cuda
+
+        body, shift = self.body, lanes.bit_length() - 1
+
+        def each_item(items: int, arguments: tuple[object, ...]) -> None:
+            thread = cuda.grid(1)  # type: ignore[name-defined]
+            item = thread >> shift
+            while item < items:
+                body(item, thread & (lanes - 1), lanes, *arguments)
+                item += cuda.gridsize(1) >> shift  # type: ignore[name-defined]
+
+        each_item.__qualname__ = body.__qualname__  # the name that profilers show
+        return each_item
 
 
-def item_kernel(body: Callable[..., None]) -> ItemKernel:
-    """Make `body(item, lane, lanes, *arguments)` a kernel for `Device.launch`."""
-    return ItemKernel(body)
+item_kernel = ItemKernel

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
+
+from jagged.backend.compiler.numba_internals import declare_function, for_range, memcpy
 
 _I32 = ir.IntType(32)
 _I64 = ir.IntType(64)
@@ -74,6 +75,9 @@ class Pointer:
 
     def __init__(self, machine: "Emitter", data: Any, dtype: Any) -> None:
         self.machine, self.data, self.dtype = machine, data, dtype
+
+    def at(self, index: Vector) -> ir.Value:
+        return self.machine.builder.gep(self.data, [index.value])
 
     def __getitem__(self, index: int) -> Vector:
         builder = self.machine.builder
@@ -141,7 +145,7 @@ class Emitter:
     def _call(self, name: str, result_type: Any, *values: Any) -> Any:
         function_type = ir.FunctionType(result_type, [value.type for value in values])
         return self.builder.call(
-            cgutils.get_or_insert_function(self.builder.module, function_type, name), values
+            declare_function(self.builder.module, function_type, name), values
         )
 
     def _maths(self, name: str, *operands: Any) -> Vector:
@@ -214,8 +218,13 @@ class Emitter:
         pointer = self._pointer(address, ir.IntType(8))
         self._call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(4 - level), _I32(1))
 
-    def atomic_add(self, array: Pointer, index: Vector, amount: Vector) -> None:
-        self.builder.atomic_rmw("add", self.builder.gep(array.data, [index.value]), amount.value, "monotonic")
+    def atomic_add(self, array: Pointer, index: Vector, amount: Vector) -> Vector:
+        """Returns what the element held."""
+        before = self.builder.atomic_rmw("add", array.at(index), amount.value, "monotonic")
+        return Vector(self, before, np.int64)
+
+    def copy(self, target: ir.Value, source: ir.Value, size: Vector) -> None:
+        memcpy(self.builder, target, source, size.value, 1)
 
     def buffer(self, size: int) -> Any:
         """Floats on the stack. LLVM keeps them in registers if every slot is known at compile time."""
@@ -237,7 +246,7 @@ class Emitter:
     # Control flow: `for i in machine.loop(n)` and `for _ in machine.when(c)` emit their body once.
 
     def loop(self, count: int) -> Iterator[Vector]:
-        with cgutils.for_range(self.builder, _I64(count)) as loop:
+        with for_range(self.builder, _I64(count)) as loop:
             yield Vector(self, loop.index, np.int64)
 
     def when(self, condition: Vector) -> Iterator[None]:
@@ -297,7 +306,7 @@ class CudaEmitter(Emitter):
     def loop(self, count: int) -> Iterator[Vector]:
         # NVVM would unroll any loop whose length it can see, which for long ones takes it many seconds.
         length = _I64(count) if count <= 16 else self._ptx("mov.b64 $0, $1;", "=l,l", _I64, _I64(count))
-        with cgutils.for_range(self.builder, length) as loop:
+        with for_range(self.builder, length) as loop:
             yield Vector(self, loop.index, np.int64)
 
     def _warp_lane(self) -> Vector:

@@ -77,9 +77,10 @@ class Interpreter:
     def store(self, address: Any, value: Any, alignment: int, stream: bool = False) -> None:
         MEMORY.view(int(np.asarray(address).item()), value.dtype, value.size, alignment)[:] = value
 
-    def atomic_add(self, array: Any, index: Any, amount: Any) -> None:
+    def atomic_add(self, array: Any, index: Any, amount: Any) -> int:
         with _ATOMIC:
             array[index] += amount
+            return int(array[index] - amount)
 
     def buffer(self, size: int) -> Any:
         return np.full(size, np.nan, np.float32)

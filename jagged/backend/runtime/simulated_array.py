@@ -2,11 +2,11 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from jagged.backend import devices
+from jagged.backend.runtime.device import Device
 
 _NOT_IMPLICIT = "Implicit conversion between a device array and NumPy is not allowed; use .get() or .to()"
 
@@ -18,7 +18,7 @@ def unwrap(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         raise TypeError(_NOT_IMPLICIT)
     if isinstance(value, tuple | list):
-        return type(value)(unwrap(item) for item in value)
+        return getattr(value, "_make", type(value))(map(unwrap, value))
     return value
 
 
@@ -35,6 +35,7 @@ def on_device(function: Callable[..., Any]) -> Callable[..., Any]:
 class SimulatedArray:
     """Stands in for `cupy.ndarray` under NUMBA_ENABLE_CUDASIM=1."""
 
+    home: ClassVar[Device]
     __array_ufunc__ = None
     __hash__ = None  # type: ignore[assignment]
 
@@ -54,11 +55,14 @@ class SimulatedArray:
 
     def get(self) -> np.ndarray:
         """A copy on the host."""
-        return devices.to_host(self)
+        return self.home.read(self)
 
     def set(self, array: np.ndarray) -> None:
         """Copy a host array in."""
         self._memory[...] = array
+
+    def sort(self) -> None:
+        self._memory.sort()
 
     def fill(self, value: float) -> None:
         self._memory.fill(value)

@@ -1,0 +1,156 @@
+"""Every use of Numba and numba-cuda that their manuals do not promise. A new Numba breaks only this file."""
+
+import os
+import pickle
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple, Protocol
+
+import numba
+import numpy as np
+import numpy.ma  # Numba imports it at a first call, and a fork in mid-import would hang the child
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.caching import NullCache
+from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.dispatcher import Dispatcher
+from numba.core.imputils import lower_builtin
+from numba.core.typing.templates import AbstractTemplate, Signature, infer_global
+from numba.misc.appdirs import user_cache_dir
+
+for_range, declare_function, memcpy = cgutils.for_range, cgutils.get_or_insert_function, cgutils.raw_memcpy
+
+# Whoever holds it makes a fork wait: a child would inherit a lock that nobody releases.
+COMPILER_LOCK: AbstractContextManager[bool] = global_compiler_lock._lock
+if hasattr(os, "register_at_fork"):
+    _lock = global_compiler_lock._lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+# Kernels never allocate, so they do without reference counts.
+KERNEL_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+
+def cpu_features() -> list[str]:
+    chosen = numba.config.CPU_FEATURES
+    return (get_host_cpu_features() if chosen is None else chosen).split(",")
+
+
+def cache_root() -> Path:
+    return Path(numba.config.CACHE_DIR or user_cache_dir("numba", False))
+
+
+class Operand(NamedTuple):
+    """An argument as LLVM has it: a number, or the address of an array's elements."""
+
+    value: ir.Value
+    dtype: str | None  # None for a pointer
+    is_array: bool = False
+
+
+def _operand(context: BaseContext, builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> object:
+    if isinstance(kind, types.BaseTuple):
+        return [_operand(context, builder, t, builder.extract_value(value, i)) for i, t in enumerate(kind)]
+    if isinstance(kind, types.Array):
+        return Operand(context.make_array(kind)(context, builder, value).data, str(kind.dtype), True)
+    if isinstance(kind, types.Integer | types.Float):
+        wanted = types.int64 if isinstance(kind, types.Integer) else types.float32
+        return Operand(context.cast(builder, value, kind, wanted), str(wanted))
+    return Operand(value, None)
+
+
+def emit_calls_of(function: Callable[..., object], returns: types.Type, emit: Callable[..., object]) -> None:
+    """Where compiled code of either device calls `function`, `emit(builder, *operands)` writes the IR."""
+
+    class Typing(AbstractTemplate):
+        key = function
+
+        def generic(self, arguments: Sequence[types.Type], keywords: object) -> Signature:
+            return returns(*map(types.unliteral, arguments))
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, call: Signature, values: ir.Value) -> ir.Value:
+        result = emit(builder, *(_operand(context, builder, *pair) for pair in zip(call.args, values)))
+        return context.get_dummy_value() if returns == types.none else result
+
+    infer_global(function, types.Function(Typing))
+    lower_builtin(function, types.VarArg(types.Any))(lower)
+
+
+def describe_type(kind: types.Type) -> str:
+    """Text that differs whenever compiled code would. Numba's own leaves out the names of fields."""
+    if isinstance(kind, types.BaseTuple):
+        return f"{kind}{getattr(kind, 'fields', '')}({', '.join(map(describe_type, kind))})"
+    return str(kind)
+
+
+class Shelf(Protocol):
+    """Where the compiled forms of one function are kept, by what they were compiled for."""
+
+    def load(self, target: str) -> bytes | None: ...
+
+    def save(self, target: str, content: bytes) -> None: ...
+
+
+class _ShelfCache(NullCache):
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+
+    def _target(self, kinds: Sequence[types.Type], context: BaseContext) -> str:
+        return repr(([*map(describe_type, kinds)], context.codegen().magic_tuple(), numba.config.BOUNDSCHECK))
+
+    def load_overload(self, kinds: Sequence[types.Type], context: BaseContext) -> CompileResult | None:
+        content = self.shelf.load(self._target(kinds, context))
+        # Numba would load its whole compiler first, which takes longer than all our kernels do.
+        return None if content is None else CompileResult._rebuild(context, *pickle.loads(content))
+
+    def save_overload(self, kinds: Sequence[types.Type], result: CompileResult) -> None:
+        content = numba.core.serialize.dumps(result._reduce())
+        self.shelf.save(self._target(kinds, result.target_context), content)
+
+
+def cached_njit(function: Callable[..., object], shelf: Shelf) -> Dispatcher:
+    kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, **KERNEL_OPTIONS)(function)
+    kernel._cache = _ShelfCache(shelf)
+    return kernel
+
+
+def import_cuda_compiler() -> ModuleType:
+    """numba-cuda, made ready for this NumPy."""
+    # numba-cuda 0.30 still refers to np.row_stack, which NumPy 2.5 removed.
+    if not hasattr(np, "row_stack"):
+        np.row_stack = np.vstack  # type: ignore[attr-defined,misc,unused-ignore]
+    import numba_cuda
+    from numba import cuda  # noqa: F401
+
+    return numba_cuda
+
+
+class Cubin(NamedTuple):
+    code: bytes
+    name: str
+    parameters: list[str]  # each one's type as the PTX declares it, such as "u64" or "f32"
+
+
+def compile_cubin(function: Callable[..., None], kinds: tuple[types.Type, ...], ordinal: int) -> Cubin:
+    """`function`, as a `@cuda.jit` kernel for that GPU."""
+    from numba import cuda
+
+    with COMPILER_LOCK, cuda.gpus[ordinal]:
+        kernel = cuda.jit(function).compile(kinds)
+        library, name = kernel.library, kernel.entry_name
+        (declared,) = re.findall(rf"\.entry {re.escape(name)}\((.*?)\)", library.get_asm_str(), re.DOTALL)
+        return Cubin(bytes(library.get_cubin().code), name, re.findall(r"\.param \.(\w+)", declared))
+
+
+def array_parameters(ndim: int) -> list[str]:
+    """What a compiled kernel takes for an array, as `struct` codes.
+
+    Two null pointers, which take no value, then size, itemsize, address, shape and strides.
+    """
+    return ["8x", "8x", "q", "q", "Q", *"q" * (2 * ndim)]

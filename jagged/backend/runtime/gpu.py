@@ -1,0 +1,219 @@
+"""A GPU as a device, through CuPy's arrays, streams and memory pools."""
+
+import collections
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jagged.backend.compiler.numba_internals import import_cuda_compiler
+from jagged.backend.dtypes import Array
+from jagged.backend.kernels import ItemKernel
+from jagged.backend.runtime.commit import Commit
+from jagged.backend.runtime.cpu import CPU
+from jagged.backend.runtime.device import NON_BLOCKING, Device, Result, count, packed
+from jagged.backend.runtime.launcher import Launcher
+from jagged.backend.runtime.memory import format_bytes
+
+if TYPE_CHECKING:
+    from cupy.cuda import Event
+
+STAGING_BYTES = 64 << 20  # a larger array goes in pieces: pinning a whole table would double its memory
+_PIECES_IN_FLIGHT = 4
+_INSTALL = (
+    "device='cuda' needs an NVIDIA GPU, CuPy and numba-cuda: install jagged-tbe with the extra "
+    "'cuda12' or 'cuda13' (pip install '.[cuda13]'), or set NUMBA_ENABLE_CUDASIM=1 to simulate one"
+)
+
+
+@functools.cache
+def import_cupy() -> ModuleType:
+    try:
+        import cupy
+
+        import_cuda_compiler()
+    except ImportError as error:
+        raise RuntimeError(f"{_INSTALL} ({error})") from error
+    if not cupy.cuda.is_available():
+        raise RuntimeError(f"{_INSTALL} (CuPy found no GPU)")
+    return cupy
+
+
+class _ThreadState(threading.local):
+    gpu: "Gpu | None" = None  # the one that `Gpu.call` has made current
+    used: list[object]  # what that call has given to kernels
+    fetching = False
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def counting_users_reads(array_type: type) -> Iterator[None]:
+    """`float(x)`, `x.item()`, `print(x)` and the like all go through CuPy's `get`."""
+    get = array_type.get  # type: ignore[attr-defined]
+
+    def counted_get(array: Array, *arguments: object, **options: object) -> np.ndarray:
+        if not _thread.fetching:
+            count("reads")
+        return get(array, *arguments, **options)
+
+    array_type.get = counted_get  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        array_type.get = get  # type: ignore[attr-defined]
+
+
+class _Ordering:
+    def __init__(self, cuda: ModuleType) -> None:
+        self._cuda, self._done = cuda, cuda.Event(disable_timing=True)
+        self._last: tuple[int, int] | None = None
+
+    def __enter__(self) -> None:
+        stream = self._cuda.get_current_stream()
+        here = stream.ptr, threading.get_ident()  # per-thread default streams all have one number
+        if self._last not in (None, here):
+            stream.wait_event(self._done)
+        self._last = here
+
+    def __exit__(self, *error: object) -> None:
+        self._done.record()
+
+
+class Gpu(Device):
+    """Work goes to CuPy's current stream on this GPU, whichever GPU is current in the calling thread."""
+
+    name = "cuda"
+
+    def __init__(self, ordinal: int) -> None:
+        self._cupy = cupy = import_cupy()
+        self._ordinal, self.label, self._runtime = ordinal, f"cuda:{ordinal}", cupy.cuda.runtime
+        if ordinal >= (present := self._runtime.getDeviceCount()):
+            raise ValueError(f"there is no {self.label}: this process sees {present} GPU(s)")
+        functions = {name: functools.partial(self.call, getattr(cupy, name)) for name in NON_BLOCKING}
+        self.xp = SimpleNamespace(**functions)
+        versions = import_cuda_compiler().__version__, self._runtime.driverGetVersion()
+        self._launcher = Launcher(ordinal, repr((cupy.cuda.Device(ordinal).compute_capability, versions)))
+        self._streams: set[int] = set()  # up to two that have been used
+        self._held: collections.deque[tuple[Event, object]] = collections.deque()
+
+    def call(self, function: Callable[..., Result], /, *arguments: object, **options: object) -> Result:
+        if _thread.gpu is self:
+            return function(*arguments, **options)
+        outer, previous = vars(_thread).copy(), self._runtime.getDevice()
+        try:
+            self._runtime.setDevice(self._ordinal)  # even if it is the same: a new thread has no context yet
+            _thread.used = used = [arguments, options]
+            _thread.gpu = self
+            self._let_go()
+            if len(self._streams) < 2:
+                self._streams.add(self._cupy.cuda.get_current_stream().ptr)
+            try:
+                return function(*arguments, **options)
+            finally:
+                # CuPy hands freed memory straight back to the stream that allocated it, which may be another.
+                if len(self._streams) > 1:
+                    self.hold(used)
+        finally:
+            _thread.gpu, _thread.used = outer.get("gpu"), outer.get("used", [])
+            if previous != self._ordinal:
+                self._runtime.setDevice(previous)
+
+    def hold(self, *things: object) -> None:
+        self._held.append((self.call(self._event_now), things))
+
+    def _event_now(self) -> "Event":
+        event = self._cupy.cuda.Event(disable_timing=True)
+        event.record()
+        return event
+
+    def _let_go(self) -> None:
+        with contextlib.suppress(IndexError):  # nothing is left
+            while (oldest := self._held.popleft())[0].done:
+                pass
+            self._held.appendleft(oldest)
+
+    def ordering(self) -> _Ordering:
+        return self.call(_Ordering, self._cupy.cuda)
+
+    def adopt(self, array: object) -> Array:
+        """Another library's array on this GPU, as CuPy's. DLPack makes the current stream wait for it."""
+        return self.call(self._cupy.from_dlpack, array)
+
+    def contiguous(self, array: Array, dtype: DTypeLike | None = None) -> Array:
+        if array.flags.c_contiguous and (dtype is None or array.dtype == dtype):
+            return array
+        return self.call(self._cupy.asarray, array, dtype, order="C")
+
+    def _pinned(self, size: int) -> np.ndarray:
+        return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+
+    def _upload(self, staging: np.ndarray, target: Array) -> "Event":
+        """Start the copy. Nobody else has `staging`, and it is not let go before the copy ends."""
+        target.data.copy_from_host_async(CPU.address(staging), staging.nbytes)
+        count("uploads")
+        self._held.append((event := self._event_now(), staging))
+        return event
+
+    def put(self, array: np.ndarray) -> Array:
+        if _thread.gpu is not self:
+            return self.call(self.put, array)
+        array = CPU.contiguous(array)
+        out = self.rows(array.shape, array.dtype)
+        source, target = array.reshape(-1).view(np.uint8), out.reshape(-1).view(np.uint8)
+        pieces = []
+        for start in range(0, len(source), STAGING_BYTES):
+            if len(pieces) >= _PIECES_IN_FLIGHT:
+                count("reads")
+                pieces[-_PIECES_IN_FLIGHT].synchronize()
+                self._let_go()
+            # Even from the caller's own pinned memory, which the caller may fill again at once.
+            piece = source[start : start + STAGING_BYTES]
+            staging = self._pinned(len(piece))
+            staging[:] = piece
+            pieces.append(self._upload(staging, target[start:]))
+        return out
+
+    def put_together(self, arrays: Sequence[np.ndarray], dtypes: Sequence[DTypeLike]) -> list[Array]:
+        if _thread.gpu is not self:
+            return self.call(self.put_together, arrays, dtypes)
+        staging, spans = packed(arrays, dtypes, self._pinned)
+        block = self.rows(staging.shape, np.uint8)
+        self._upload(staging, block)
+        return [block[span].view(dtype) for dtype, span in zip(dtypes, spans)]
+
+    def fetch(self, array: Array) -> np.ndarray:
+        _thread.fetching = True
+        try:
+            return self.call(array.get)
+        finally:
+            _thread.fetching = False
+
+    def rows(self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
+        try:
+            return self.call(self._cupy.zeros if zeroed else self._cupy.ndarray, shape, dtype)
+        except MemoryError as error:
+            size = format_bytes(math.prod(shape) * np.dtype(dtype).itemsize)
+            raise MemoryError(f"the GPU has no room for an array of {size}") from error
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def launch(
+        self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0,
+        commit: Commit | None = None,
+    ) -> None:  # fmt: skip
+        if _thread.gpu is not self:
+            self.call(Gpu.launch, self, kernel, items, *arguments, lanes=lanes, commit=commit)
+        elif items:  # a grid of no blocks is an invalid launch
+            if len(self._streams) > 1:
+                _thread.used.append(arguments)
+            self._launcher.launch(kernel, items, arguments, lanes, self._cupy.cuda.get_current_stream().ptr, commit)
+            count("launches")

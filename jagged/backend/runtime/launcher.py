@@ -1,0 +1,140 @@
+"""Launching a `@cuda.jit` kernel from prepared parameters.
+
+numba-cuda types and marshals every argument at every launch, which takes longer than most of our
+kernels run. Here Numba only compiles. The cubin is kept on disk, and the driver gets its
+parameters from one `struct.pack_into`.
+"""
+
+import ctypes
+import pickle
+import struct
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+
+from jagged.backend.compiler.cache import DiskCache, fingerprint
+from jagged.backend.compiler.numba_internals import Cubin, array_parameters, compile_cubin, describe_type
+from jagged.backend.kernels import ItemKernel
+from jagged.backend.runtime.commit import Commit
+
+_BLOCK = 128
+_MAX_BLOCKS = 1 << 16
+_SLOT = 8  # bytes of the parameter block for each parameter
+
+
+def _flatten(arguments: tuple[Any, ...], values: list[object], kinds: list[object]) -> None:
+    """Add the arguments' parameters to `values`, and all that their compiled types depend on to `kinds`."""
+    for argument in arguments:
+        kind = type(argument)
+        kinds.append(kind)
+        if kind is int or isinstance(argument, np.generic | int | float):
+            values.append(argument)
+        elif isinstance(argument, tuple):
+            kinds.append(len(argument))
+            _flatten(argument, values, kinds)
+        else:
+            if not argument.flags.c_contiguous:
+                raise ValueError("a kernel takes only contiguous arrays")
+            shape, dtype = argument.shape, argument.dtype
+            values += (argument.size, dtype.itemsize, argument.data.ptr, *shape, *argument.strides)
+            kinds += (dtype, len(shape))
+
+
+def _on_host(argument: Any) -> object:
+    """Something that Numba types as it would `argument`."""
+    if isinstance(argument, tuple):
+        return getattr(argument, "_make", tuple)(map(_on_host, argument))
+    return argument if np.isscalar(argument) else np.empty((1,) * argument.ndim, argument.dtype)
+
+
+def _codes(argument: Any) -> Iterator[str]:
+    """The `struct` code of each parameter."""
+    if isinstance(argument, tuple):
+        for item in argument:
+            yield from _codes(item)
+    elif np.isscalar(argument):
+        yield np.dtype(type(argument)).char
+    else:
+        yield from array_parameters(argument.ndim)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    """The value that a call of the driver returned."""
+    if result[0]:
+        raise RuntimeError(f"the CUDA driver reported {result[0].name}")
+    return result[-1]
+
+
+class _Prepared:
+    """A kernel, loaded on one GPU, for one kind of arguments."""
+
+    def __init__(self, cubin: Cubin, codes: list[str]) -> None:
+        from cuda.bindings import driver
+
+        packed = [(code in ("f", "d"), 8 * struct.calcsize(code)) for code in codes]
+        if packed != [(kind[0] == "f", int(kind[1:])) for kind in cubin.parameters]:
+            raise RuntimeError(
+                f"this numba-cuda compiled {cubin.name} to take {cubin.parameters}, but it would be given "
+                f"{codes}; install numba-cuda 0.30"
+            )
+        self.module = _checked(driver.cuModuleLoadData(cubin.code))
+        function = _checked(driver.cuModuleGetFunction(self.module, cubin.name.encode()))
+        self.launch = partial(driver.cuLaunchKernel, function)
+        self.format = struct.Struct("".join(f"{code}{_SLOT - struct.calcsize(code)}x" for code in codes))
+        self.idle: list[tuple[bytearray, int]] = []  # the driver is done with a block when a launch returns
+
+    def block(self) -> tuple[bytearray, int]:
+        """Room for the parameters, and the address of a list of pointers to them, which follows."""
+        try:
+            return self.idle.pop()
+        except IndexError:
+            size = self.format.size
+            block = bytearray(2 * size)
+            address = ctypes.addressof(ctypes.c_char.from_buffer(block))
+            struct.pack_into(f"{size // _SLOT}Q", block, size, *range(address, address + size, _SLOT))
+            return block, address + size
+
+
+class Launcher:
+    """Launches on one GPU, which must be current. `target` names all else that a cubin depends on."""
+
+    def __init__(self, ordinal: int, target: str) -> None:
+        self._ordinal, self._target = ordinal, target
+        self._prepared: dict[tuple[object, ...], _Prepared] = {}
+
+    def _cubin(self, function: Callable[..., None], name: str, arguments: tuple[object, ...]) -> Cubin:
+        kinds = tuple(numba.typeof(_on_host(argument)) for argument in arguments)
+        cache = DiskCache(f"{name}_{fingerprint(function)}")
+        target = repr((self._target, *map(describe_type, kinds)))
+        if (content := cache.load(target)) is not None:
+            return Cubin(*pickle.loads(content))
+        cubin = compile_cubin(function, kinds, self._ordinal)
+        cache.save(target, pickle.dumps(tuple(cubin)))
+        return cubin
+
+    def launch(
+        self, kernel: ItemKernel, items: int, arguments: tuple[object, ...], lanes: int, stream: int,
+        commit: Commit | None,
+    ) -> None:  # fmt: skip
+        values: list[object] = [items]
+        kinds: list[object] = [kernel, lanes]
+        _flatten(arguments, values, kinds)
+        prepared = self._prepared.get(key := tuple(kinds))
+        if prepared is None:
+            cubin = self._cubin(kernel.on_cuda(lanes), kernel.body.__name__, (int(items), arguments))
+            prepared = self._prepared[key] = _Prepared(cubin, [*_codes((int(items), arguments))])
+        block = prepared.block()
+        prepared.format.pack_into(block[0], 0, *values)
+        blocks = min(-(-int(items) * lanes // _BLOCK), _MAX_BLOCKS)
+        call = (blocks, 1, 1, _BLOCK, 1, 1, 0, stream, block[1], 0)
+        if commit is None:
+            _checked(prepared.launch(*call))
+            prepared.idle.append(block)
+        else:
+            results, place = commit.results, len(commit.calls)
+            commit.add(prepared.launch, *call)
+            commit.add(prepared.idle.append, block)
+            commit.afterwards.append(lambda: _checked(results[place]))  # type: ignore[arg-type]
