@@ -28,6 +28,7 @@ from jagged._ops.padding import (
 )
 from jagged._ops.segments import positions_in_bag, segment_dot, segment_repeat, segment_sum, unique_ids
 from jagged._ops.softmax import segment_softmax, segment_softmax_backward
+from jagged.backend.devices import DeviceCounts, count_device_calls
 from jagged.backend.runtime.threads import get_num_threads, set_num_threads
 
 __all__ = [
@@ -36,12 +37,14 @@ __all__ = [
     "Hasher",
     "History",
     "IdMap",
+    "DeviceCounts",
     "JaggedTensor",
     "KeyedJaggedTensor",
     "KeyedTensor",
     "NegativeSampler",
     "Vocabulary",
     "block_bucketize",
+    "count_device_calls",
     "dense_to_jagged",
     "dense_to_jagged_backward",
     "get_num_threads",

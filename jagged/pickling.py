@@ -30,7 +30,7 @@ _MOVED = {
     "optim._lars": {"LARS": "optim:LARS"},
     "optim._rmsprop": {"RMSProp": "optim:RMSProp"},
     "optim._sgd": {"SGD": "optim:SGD"},
-    "optim._state": {"State": "optim._compiler.state:State", "StateKind": "optim._compiler.state:StateKind"},
+    "optim._state": {"State": "optim:State", "StateKind": "optim:StateKind"},
     "tbe._quantized.format": {"Quantized": "tbe._tables.quantized:Quantized"},
     "tbe._store": {"Store": "tbe._tables.store:Store"},
     "tbe._table": {"Table": "tbe:Table"},

@@ -1,6 +1,6 @@
 """Sparse optimizers that run fused with the backward pass, on the CPU and on CUDA."""
 
-from optim._compiler.state import PER_ELEMENT, PER_ROW
+from optim._compiler.state import PER_ELEMENT, PER_ROW, State, StateKind
 from optim._optimizer import Optimizer
 from optim._rules.adagrad import Adagrad, RowwiseAdagrad
 from optim._rules.adam import Adam, PartialRowwiseAdam
@@ -26,4 +26,6 @@ __all__ = [
     "RMSProp",
     "RowwiseAdagrad",
     "SparseGradient",
+    "State",
+    "StateKind",
 ]

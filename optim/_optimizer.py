@@ -9,16 +9,19 @@ from collections.abc import Callable, Mapping
 from types import MemberDescriptorType
 from typing import Any
 
+from jagged.backend.devices import follows_data
 from jagged.backend.dtypes import Array
-from optim import _standalone
+from jagged.pickling import PickledByName
+import optim._standalone as _standalone
 from optim._compiler.state import State, StateKind
 from optim._sparse_gradient import SparseGradient
+from optim._standalone import Gradient
 
 # Attributes of a class that count as settings. The last is an entry of `__slots__`.
 _SETTING_TYPES = numbers.Real | str | tuple | None | MemberDescriptorType
 
 
-def _check_defaults(optimizer: Any) -> None:
+def _check_defaults(optimizer: object) -> None:
     """A dataclass ignores a subclass's new default unless that is a field too."""
     cls = type(optimizer)
     for field in dataclasses.fields(optimizer) if dataclasses.is_dataclass(optimizer) else ():
@@ -49,7 +52,7 @@ class _Sealing(abc.ABCMeta):
         return optimizer
 
 
-class Optimizer(metaclass=_Sealing):
+class Optimizer(PickledByName, metaclass=_Sealing):
     """Settings, and a rule that steps one row.
 
     Subclass it as a dataclass whose fields are the settings. `state` names what is kept for each
@@ -80,7 +83,7 @@ class Optimizer(metaclass=_Sealing):
     def check(self) -> None:
         """Raise if the settings are invalid. Runs at construction and before every assignment."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if hasattr(self, "_sealed"):
             self._check_assignment(name, value)
         object.__setattr__(self, name, value)
@@ -91,7 +94,7 @@ class Optimizer(metaclass=_Sealing):
             for name, value in (attributes or {}).items():
                 object.__setattr__(self, name, value)
 
-    def _check_assignment(self, name: str, value: Any) -> None:
+    def _check_assignment(self, name: str, value: object) -> None:
         settings = settings_of(self)
         if name not in settings:
             raise AttributeError(f"{type(self).__name__} has no setting {name!r}; it has {list(settings)}")
@@ -105,13 +108,30 @@ class Optimizer(metaclass=_Sealing):
                 f"{list(self.state)} to {list(trial.state)}; make a new optimizer instead"
             )
 
-    def init(self, weight: Array) -> State:
-        """Fresh state for a 2-D NumPy or CuPy array that the caller owns."""
-        return _standalone.init(self, weight)
+    @follows_data
+    def init(self, params: Array | Mapping[str, Array] = None, *, weight: Array = None) -> State:
+        """Fresh state for a NumPy or CuPy array that the caller owns, or for a dict of them."""
+        return _standalone.init(self, weight if params is None else params)
 
-    def apply(self, weight: Array, state: State, sparse_gradient: SparseGradient) -> None:
-        """Step the gradient's rows of `weight`, and their `state`, in place."""
-        _standalone.apply(self, weight, state, sparse_gradient)
+    @follows_data
+    def apply(
+        self, params: Array | Mapping[str, Array] = None, state: State | None = None, grads: Gradient | Mapping[str, Gradient] | None = None, *,
+        weight: Array = None, sparse_gradient: SparseGradient | None = None,
+    ) -> None:  # fmt: skip
+        """One step of `params` and their `state`, in place. A row is an array's last axis.
+
+        A gradient is shaped like its array, or is a `SparseGradient` of some rows of a 2-D one. For a
+        dict of arrays, `grads` is a dict too; an array that it leaves out is not stepped. `weight` and
+        `sparse_gradient` are other names for `params` and `grads`.
+
+        >>> import numpy as np, optim
+        >>> params, optimizer = {"w": np.ones((2, 2), "f4"), "b": np.zeros(2, "f4")}, optim.SGD(lr=0.5)
+        >>> optimizer.apply(params, optimizer.init(params), {"w": np.eye(2), "b": [1, 2]})
+        >>> params["b"]
+        array([-0.5, -1. ], dtype=float32)
+        """
+        params, grads = weight if params is None else params, sparse_gradient if grads is None else grads
+        _standalone.apply(self, params, state, grads)
 
 
 def settings_of(optimizer: Optimizer) -> dict[str, Any]:

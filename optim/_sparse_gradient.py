@@ -1,13 +1,14 @@
 """The gradient of a few rows of a table."""
 
 import numbers
-from typing import Any
 
 import numpy as np
 
-from jagged.backend.devices import CPU, common_device, device_of, to_host
-from jagged.backend.dtypes import FLOAT32, Array, is_real
+from jagged.backend.devices import CPU, Device, common_device, device_of, follows_data, get_device, move, to_host
+from jagged.backend.dtypes import FLOAT32, INT64, Array, is_real
 from jagged.backend.kernels import item_kernel, lanes_for
+from jagged.internal import ArrayLike, as_array
+from jagged.pickling import PickledByName
 
 
 @item_kernel
@@ -19,7 +20,19 @@ def _sum_repeats(
             out[item, column] += values[order[position], column]
 
 
-class SparseGradient:
+def _runs(device: Device, ids: Array) -> tuple[Array, Array, Array, int | None]:
+    """The distinct ids, the order that groups them, where each group starts, and a count above them all."""
+    xp = device.xp
+    order = ids.argsort(kind="stable") if device is CPU else xp.argsort(ids)
+    ascending = ids[order]
+    ranks = xp.cumsum(ascending[1:] != ascending[:-1], dtype=INT64)
+    ranks = xp.concatenate([xp.zeros(1, INT64), ranks])
+    last, low, high = to_host(xp.concatenate([ranks[-1:], ascending[:1], ascending[-1:]])).tolist()
+    starts = xp.searchsorted(ranks, xp.arange(last + 2, dtype=INT64))
+    return ascending[starts[:-1]], order, starts, high + 1 if low >= 0 else None
+
+
+class SparseGradient(PickledByName):
     """`values[i]`, in float32, is the gradient of row `rows[i]`. Rows are sorted and unique.
 
     Rows given in another order are sorted, and the gradients of repeats are summed.
@@ -31,39 +44,49 @@ class SparseGradient:
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to __rmul__
 
-    def __init__(self, rows: Any, values: Any) -> None:
-        device = device_of(values)
-        ids = np.asarray(to_host(rows))
-        values = np.asarray(values) if device is CPU else values
+    @follows_data
+    def __init__(self, rows: ArrayLike, values: ArrayLike) -> None:
+        sums, ids = as_array(values, "values"), as_array(rows, "rows")
+        device = device_of(sums)
+        ids = to_host(ids) if device is CPU else ids
         if ids.dtype.kind not in "iu" and ids.size:
             raise TypeError(f"rows must be integers, got {ids.dtype}")
-        if not is_real(values.dtype):
-            raise TypeError(f"values must be real numbers, got {values.dtype}")
-        if ids.ndim != 1 or values.ndim != 2 or len(values) != len(ids):
-            raise ValueError(f"rows must be (n,) and values (n, dim), got {ids.shape} and {values.shape}")
-        if ids.dtype.kind == "u" and ids.size and ids.max() >= 2**63:
+        if not is_real(sums.dtype):
+            raise TypeError(f"values must be real numbers, got {sums.dtype}")
+        if ids.ndim != 1 or sums.ndim != 2 or len(sums) != len(ids):
+            raise ValueError(f"rows must be (n,) and values (n, dim), got {ids.shape} and {sums.shape}")
+        home = device_of(ids)
+        if home is CPU and ids.dtype.kind == "u" and ids.size and ids.max() >= 2**63:
             raise IndexError(f"row {ids.max()} is outside any table")
-        ids, values = ids.astype(np.int64), device.contiguous(values, FLOAT32)
-        if (ids[1:] <= ids[:-1]).any():
-            order = np.argsort(ids, kind="stable")
-            ids, starts = np.unique(ids[order], return_index=True)
-            repeats, values = values, device.xp.zeros((len(ids), values.shape[1]), FLOAT32)
-            runs = device.put(order), device.put(np.append(starts, len(order)))
-            lanes = lanes_for(values.shape[1])
-            device.launch(_sum_repeats, len(ids), repeats, *runs, values, lanes=lanes, work=repeats.nbytes)
-        ids.flags.writeable = False
-        self._host_rows = ids  # lets `apply` check the rows without waiting for a device
-        self._rows, self._values = device.put(ids), values
+        ids, sums = ids.astype(INT64), device.contiguous(sums, FLOAT32)
+        below: int | None = 0
+        if len(ids) and (home is not CPU or (ids[1:] <= ids[:-1]).any()):
+            ids, order, starts, below = _runs(home, ids)
+            repeats, sums = sums, device.xp.zeros((len(ids), sums.shape[1]), FLOAT32)
+            runs, lanes = (move(order, device), move(starts, device)), lanes_for(sums.shape[1])
+            device.launch(_sum_repeats, len(ids), repeats, *runs, sums, lanes=lanes, work=repeats.nbytes)
+        elif len(ids):
+            below = int(ids[-1]) + 1 if ids[0] >= 0 else None
+        self._keep(move(ids, device), sums, below)
+
+    def _keep(self, rows: Array, values: Array, below: int | None) -> None:
+        self._device, self._rows, self._values = device_of(values), rows, values
+        self._below = below  # all rows are in range(below), which `apply` thus knows without waiting for a GPU
+        if self._device is CPU:
+            rows.flags.writeable = False
 
     @property
     def rows(self) -> Array:
+        """The int64 rows, in ascending order."""
         return self._rows
 
     @property
     def values(self) -> Array:
+        """Their `(rows, dim)` float32 gradients."""
         return self._values
 
-    def __add__(self, other: Any) -> "SparseGradient":
+    @follows_data
+    def __add__(self, other: "SparseGradient | int") -> "SparseGradient":
         if isinstance(other, int) and other == 0:  # where the built-in sum starts
             return self
         if not isinstance(other, SparseGradient):
@@ -73,16 +96,47 @@ class SparseGradient:
                 f"cannot add gradients of dims {self.values.shape[1]} and {other.values.shape[1]}"
             )
         xp = common_device(left=self.values, right=other.values).xp
-        rows = np.concatenate([self._host_rows, other._host_rows])
-        return SparseGradient(rows, xp.concatenate([self.values, other.values]))
+        return SparseGradient(xp.concatenate([self.rows, other.rows]), xp.concatenate([self.values, other.values]))
 
-    def __mul__(self, factor: Any) -> "SparseGradient":
+    @follows_data
+    def __mul__(self, factor: float) -> "SparseGradient":
         if not isinstance(factor, numbers.Real):
             return NotImplemented
-        return SparseGradient(self._host_rows, self.values * float(factor))
+        return trusted_gradient(self._rows, self._values * float(factor), self._below)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
+    def __getstate__(self) -> dict[str, object]:
+        return {"_rows": to_host(self._rows), "_values": to_host(self._values), "device": self._device.name}
+
+    def __setstate__(self, state: dict[str, Array]) -> None:
+        device = get_device(state.get("device") or device_of(state["_values"]))
+        SparseGradient.__init__(self, state["_rows"], move(state["_values"], device))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "SparseGradient":
+        return self * 1
+
     def __repr__(self) -> str:
         return f"SparseGradient({len(self.values)} rows of dim {self.values.shape[1]})"
+
+
+def trusted_gradient(rows: Array, values: Array, below: int | None) -> SparseGradient:
+    """With no check or copy: `rows` are ascending int64 in `range(below)`, and `values` contiguous float32."""
+    gradient = SparseGradient.__new__(SparseGradient)
+    gradient._keep(rows, values, below)
+    return gradient
+
+
+def check_fits(gradient: SparseGradient, weights: Array, name: str) -> None:
+    """Refuse what is not a gradient of some rows of `weights`."""
+    if not isinstance(gradient, SparseGradient):
+        raise TypeError(f"the gradient of {name} must be a SparseGradient, got {type(gradient).__name__}")
+    common_device(weight=weights, gradient=gradient.values)
+    (count, dim), rows = weights.shape, gradient.rows
+    if gradient.values.shape != (len(rows), dim):
+        raise ValueError(f"{name} has dim {dim}, but its gradient has shape {gradient.values.shape}")
+    if len(rows) and (gradient._below is None or gradient._below > count):
+        for row in (*to_host(rows[:1]), *to_host(rows[-1:])):
+            if not 0 <= row < count:
+                raise IndexError(f"row {row} is outside {name}, which has {count} rows")

@@ -1,6 +1,7 @@
 """The one place where a device is chosen: by its name, or by where the data is."""
 
 import contextlib
+import copyreg
 import functools
 import re
 import sys
@@ -45,6 +46,10 @@ def get_device(name: object) -> Device:
     if int(match[1] or 0):
         raise ValueError(f"there is no {name}: the simulator has one GPU")
     return SIMULATOR
+
+
+for _kind in (type(CPU), type(SIMULATOR), gpu.Gpu):
+    copyreg.pickle(_kind, lambda device: (get_device, (device.name,)))
 
 
 def device_of(array: Any) -> Device:

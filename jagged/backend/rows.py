@@ -196,5 +196,5 @@ def prefetch_span(m: Any, size: int, address: Any) -> None:
 
 @primitive()
 def prefetch_row(m: Any, size: int, /, address: Any) -> None:
-    """Start loading the `size` bytes at `address`. CPU only."""
+    """Start loading the `size` bytes at `address`. On CUDA it does nothing."""
     prefetch_span(m, size, address)

@@ -1,5 +1,6 @@
 """A traced rule as a row primitive, for kernels to call once a row's gradient is summed."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jagged.backend import rows
-from jagged.backend.compiler.primitives import primitive
+from jagged.backend.compiler.primitives import ROW, primitive
 from jagged.backend.devices import Device
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense
@@ -17,6 +18,8 @@ from optim._compiler.tracing import Program
 # A table is described to kernels by int64 fields; the addresses of its state come last.
 ADDRESS, ROWS, SEED, FIRST_COLUMN, STATE = range(5)
 
+_PER_ROW = Piece(0, 0, 1)
+_MOST_PRELOADED = 32  # floats in a lane's registers
 _GOLDEN = 0x9E37_79B9_7F4A_7C15
 
 
@@ -36,6 +39,7 @@ class RowStep(NamedTuple):
     state: Dense  # the format of per-element state
     stochastic: bool
     program: Program
+    preloaded: bool  # whether `load_step` reads the row and its state into registers
 
 
 def _truth(compare: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,14 +117,37 @@ def _places(how: RowStep, table: Any, row: Any) -> list[tuple[Any, int]]:
 
 @primitive()
 def prefetch_step(m: Any, how: RowStep, /, table: Any, row: Any) -> None:
-    """Start loading all that `step_row` will touch. CPU only."""
+    """Start loading all that `step_row` will touch. On CUDA it does nothing."""
     for address, size in _places(how, table, row):
         rows.prefetch_span(m, size, address)
 
 
+def _readers(m: Any, how: RowStep, addresses: list[Any]) -> list[Callable[[Piece], Any]]:
+    """For the row, then each piece of its state. Per-row state is the same in every piece."""
+    readers = [how.weights.reader(m, addresses[0])]
+    for address, wide in zip(addresses[1:], how.program.per_element):
+        per_row = functools.partial(lambda at, piece: m.load(at, np.float32, 1, 4), address)
+        readers.append(how.state.reader(m, address) if wide else per_row)
+    return readers
+
+
+@primitive(ROW)
+def load_step(m: Any, how: RowStep, /, table: Any, row: Any) -> Any:
+    """The row and its state, if `how.preloaded`. Called first, these loads overlap with the gradients'."""
+    shape, wide = how.shape, (True, *how.program.per_element)
+    loaded = m.buffer(shape.share * len(wide) if how.preloaded else 1)
+    readers = _readers(m, how, [address for address, _ in _places(how, table, row)])
+    for i, read in enumerate(readers if how.preloaded else ()):
+        for piece in shape.pieces(m) if wide[i] else [_PER_ROW]:
+            m.write(loaded, i * shape.share + piece.slot, read(piece))
+    return loaded
+
+
 @primitive()
-def step_row(m: Any, how: RowStep, /, gradient: Any, table: Any, row: Any, step: Any, numbers: Any) -> None:
-    """Apply the rule to one row and its state.
+def step_row(
+    m: Any, how: RowStep, /, gradient: Any, loaded: Any, table: Any, row: Any, step: Any, numbers: Any
+) -> None:
+    """Apply the rule to one row and its state. `loaded` comes from `load_step`.
 
     Each level of sums takes one pass over the row, and a last pass stores. Passes recompute the
     elements they need, so a row of any width needs no scratch; LLVM merges the repeats.
@@ -128,21 +155,31 @@ def step_row(m: Any, how: RowStep, /, gradient: Any, table: Any, row: Any, step:
     shape, nodes = how.shape, how.program.nodes
     is_row, depth = _schedule(how.program)
     addresses = [address for address, _ in _places(how, table, row)]
-    readers = [how.weights.reader(m, addresses[0]), lambda piece: m.read(gradient, piece.slot, piece.width)]
-    readers += [how.state.reader(m, address) for address in addresses[1:]]
+    readers = _readers(m, how, addresses)
 
-    def evaluate(node: int, known: dict[int, Any], piece: Any = None) -> Any:
-        if node not in known:
-            operation, *operands = nodes[node]
+    def read(number: int, piece: Piece) -> Any:
+        if number == 1:
+            return m.read(gradient, piece.slot, piece.width)
+        place = max(number - 1, 0)
+        if how.preloaded:
+            return m.read(loaded, place * shape.share + piece.slot, piece.width)
+        return readers[place](piece)
+
+    def evaluate(wanted: int, known: dict[int, Any], piece: Piece = _PER_ROW) -> Any:
+        pending = [wanted]  # a rule with many branches is too deep to recurse through
+        while pending:
+            operation, *operands = nodes[node := pending.pop()]
+            if node in known:
+                continue
             if operation == "number":
                 known[node] = numbers[operands[0]]
-            elif operation != "input":
-                known[node] = _OPERATIONS[operation](m, *(evaluate(n, known, piece) for n in operands))
-            elif is_row[node]:
-                known[node] = readers[operands[0]](piece)
+            elif operation == "input":
+                known[node] = read(operands[0], piece if is_row[node] else _PER_ROW)
+            elif missing := [n for n in operands if n not in known]:
+                pending += [node, *missing[::-1]]
             else:
-                known[node] = m.load(addresses[operands[0] - 1], np.float32, 1, 4)
-        return known[node]
+                known[node] = _OPERATIONS[operation](m, *(known[n] for n in operands))
+        return known[wanted]
 
     per_row: dict[int, Any] = {}
     for level in range(max(depth) + 1):
@@ -182,10 +219,12 @@ def row_step(
     if [array.ndim == 2 for array in state] != list(program.per_element) * len(weights):
         raise ValueError("the optimizer's `state` is no longer what it was when the table's state was made")
     state = [array for array in state if array.ndim == 2]
+    shape = RowShape.on(device.name, dim, dtype.itemsize)
     return RowStep(
-        RowShape.on(device.name, dim, dtype.itemsize),
+        shape,
         Dense.on(device.name, dtype.name, dim * dtype.itemsize, *map(device.address, weights)),
         Dense.on(device.name, "float32", dim * 4, *map(device.address, state)),
         stochastic and dtype != np.float32,
         program,
+        device.name == "cuda" and shape.share * (1 + sum(program.per_element)) <= _MOST_PRELOADED,
     )

@@ -1,30 +1,43 @@
 """The shapes of optimizer state."""
 
 import enum
+import pkgutil
 from collections.abc import Mapping
+from typing import Any, SupportsIndex
 
 from jagged.backend.devices import Device
 from jagged.backend.dtypes import FLOAT32, Array
+from jagged.pickling import PickledByName
 
 
 class StateKind(enum.StrEnum):
+    """How much state a row keeps: one float32, or one for each element."""
+
     PER_ROW = "per_row"
     PER_ELEMENT = "per_element"
 
-    def shape(self, rows: int, dim: int) -> tuple[int, ...]:
-        return (rows,) if self is StateKind.PER_ROW else (rows, dim)
+    def shape(self, *shape: int) -> tuple[int, ...]:
+        """That of the state for an array of `shape`, whose last axis is the row."""
+        return shape[:-1] if self is StateKind.PER_ROW else shape
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        return pkgutil.resolve_name, (f"optim:{self.name}",)
 
 
 PER_ROW = StateKind.PER_ROW
 PER_ELEMENT = StateKind.PER_ELEMENT
 
 
-class State(dict[str, Array]):
-    """What `Optimizer.init` returns: the state arrays by name, and the count of steps so far."""
+class State(PickledByName, dict[str, Any]):
+    """What `Optimizer.init` returns: arrays by name, or for a dict of parameters a `State` by name."""
 
-    step = 0
+    step = 0  # the count of steps so far
+    _prepared: object = None  # what `apply` worked out about the arrays
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_prepared"}
 
 
-def zero_state(layout: Mapping[str, StateKind], rows: int, dim: int, device: Device) -> dict[str, Array]:
+def zero_state(layout: Mapping[str, StateKind], shape: tuple[int, ...], device: Device) -> dict[str, Array]:
     """Fresh float32 state. On the host it takes memory only as rows are updated."""
-    return {name: device.rows(kind.shape(rows, dim), FLOAT32, zeroed=True) for name, kind in layout.items()}
+    return {name: device.rows(kind.shape(*shape), FLOAT32, zeroed=True) for name, kind in layout.items()}

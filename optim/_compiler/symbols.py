@@ -16,6 +16,24 @@ _UFUNCS = frozenset(
 )
 
 
+class OfStep:
+    """A number that follows from the step count, kept as a formula so that one trace serves every step."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, at: Callable[[int], float]) -> None:
+        self.at = at
+
+    def __rpow__(self, base: float) -> "OfStep":
+        return OfStep(lambda t: base ** self.at(t))
+
+    def __rsub__(self, other: float) -> "OfStep":
+        return OfStep(lambda t: other - self.at(t))
+
+    def __rtruediv__(self, other: float) -> "OfStep":
+        return OfStep(lambda t: other / self.at(t))
+
+
 class Graph:
     """One run of a rule. Plain numbers become run-time values, so changing them compiles nothing."""
 
@@ -23,6 +41,7 @@ class Graph:
         self.dim = dim
         self.nodes: list[Node] = []
         self.numbers: list[float] = []
+        self.formulas: dict[int, OfStep] = {}  # by place among the numbers
         self.answers: list[bool] = []  # what each `if` on a per-row value is told
         self.conditions: list[Symbol] = []  # the values that were asked about
 
@@ -33,6 +52,8 @@ class Graph:
     def symbol(self, value: Any) -> "Symbol":
         if type(value) is Symbol and value.graph is self:
             return value
+        if type(value) is OfStep:
+            self.formulas[len(self.numbers)], value = value, 0
         if type(value) not in (float, int, bool) and not isinstance(value, numbers.Real | np.bool_):
             if not (isinstance(value, np.ndarray) and value.ndim == 0):
                 raise TypeError(f"a rule computes with rows and numbers, not {type(value).__name__}")

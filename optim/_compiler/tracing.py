@@ -1,18 +1,28 @@
 """From a rule to a program: run it on symbols, and keep what it did.
 
-A rule is traced at every step, with the real settings and step count. Whatever depends on those
-alone is therefore plain Python, done once. Only the graph's shape selects a kernel.
+A user's rule is traced at every step, with the real settings and step count, since it may depend on
+anything. A built-in one is traced once for given settings. Only the graph's shape selects a kernel.
 """
 
 import traceback
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from optim._compiler.state import PER_ELEMENT
-from optim._compiler.symbols import Graph, Node, Symbol
+from optim._compiler.state import PER_ELEMENT, StateKind
+from optim._compiler.symbols import Graph, Node, OfStep, Symbol
 
 _MAX_PATHS = 64
+_REMEMBERED_TRACES = 256
+
+
+class HasRule(Protocol):
+    @property
+    def state(self) -> Mapping[str, StateKind]: ...
+
+    @property
+    def rule(self) -> Callable[..., object]: ...
 
 
 class Program(NamedTuple):
@@ -21,6 +31,7 @@ class Program(NamedTuple):
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]  # the nodes of the new row and the new state
     per_element: tuple[bool, ...]  # for each piece of state
+    is_element_wise: bool  # whether no element depends on another
 
 
 class TracedRule(NamedTuple):
@@ -28,11 +39,18 @@ class TracedRule(NamedTuple):
     numbers: tuple[np.float32, ...]  # the values of its "number" nodes; never empty
 
 
-# Writes each row's summed gradient in place of the row.
-KEEP_GRADIENT = TracedRule(Program((("input", 1),), (0,), ()), (np.float32(0),))
+def overwriting(per_element: tuple[bool, ...] = ()) -> TracedRule:
+    """The rule that writes the gradient in place of the row, and zeros in place of any state."""
+    program = Program((("input", 1), ("number", 0)), (0, *[1] * len(per_element)), per_element, False)
+    return TracedRule(program, (np.float32(0),))
 
 
-def _run(optimizer: Any, step: int, graph: Graph, inputs: list[Symbol]) -> list[Symbol]:
+def is_built_in(optimizer: HasRule) -> bool:
+    """Whether the rule is one of ours, and so depends on nothing but its settings and `t`."""
+    return type(optimizer).__module__.startswith("optim._rules.")
+
+
+def _run(optimizer: HasRule, step: int | OfStep, graph: Graph, inputs: list[Symbol]) -> list[Symbol]:
     """The rule's outputs, for the branches that `graph.answers` selects."""
     graph.conditions = []
     result = optimizer.rule(step, *map(Symbol.copy, inputs))  # it may change them in place
@@ -48,7 +66,7 @@ def _run(optimizer: Any, step: int, graph: Graph, inputs: list[Symbol]) -> list[
     return outputs
 
 
-def _run_all_paths(optimizer: Any, step: int, graph: Graph, inputs: list[Symbol]) -> list[Symbol]:
+def _run_all_paths(optimizer: HasRule, step: int | OfStep, graph: Graph, inputs: list[Symbol]) -> list[Symbol]:
     """Take each `if` on a per-row value both ways, and join the results with `where`."""
     pending: list[list[bool]] = [[]]
     merged: list[Symbol] = []
@@ -68,7 +86,7 @@ def _run_all_paths(optimizer: Any, step: int, graph: Graph, inputs: list[Symbol]
     raise TypeError(f"it has more than {_MAX_PATHS} paths through branches on per-row values")
 
 
-def _explain(optimizer: Any, error: Exception) -> TypeError:
+def _explain(optimizer: HasRule, error: Exception) -> TypeError:
     """A short error that quotes the deepest line of the rule's own file."""
     message = f"{type(optimizer).__name__}.rule cannot be compiled: {error}"
     code = getattr(optimizer.rule, "__code__", None)
@@ -81,8 +99,7 @@ def _explain(optimizer: Any, error: Exception) -> TypeError:
     return TypeError(message)
 
 
-def trace(optimizer: Any, step: int, dim: int) -> TracedRule:
-    """What `optimizer` does to a row of `dim` elements at this step."""
+def _trace(optimizer: HasRule, step: int | OfStep, dim: int) -> tuple[TracedRule, dict[int, OfStep]]:
     graph = Graph(dim)
     per_element = tuple(kind is PER_ELEMENT for kind in optimizer.state.values())
     inputs = [graph.add(("input", i), is_row) for i, is_row in enumerate((True, True, *per_element))]
@@ -90,5 +107,33 @@ def trace(optimizer: Any, step: int, dim: int) -> TracedRule:
         outputs = _run_all_paths(optimizer, step, graph, inputs)
     except Exception as error:
         raise _explain(optimizer, error) from None
-    program = Program(tuple(graph.nodes), tuple(output.node for output in outputs), per_element)
-    return TracedRule(program, tuple(np.array(graph.numbers or [0], np.float32)))
+    element_wise = all(per_element) and not any(node[0] == "sum" for node in graph.nodes)
+    program = Program(tuple(graph.nodes), tuple(output.node for output in outputs), per_element, element_wise)
+    return TracedRule(program, tuple(np.array(graph.numbers or [0], np.float32))), graph.formulas
+
+
+_traces: dict[tuple[object, ...], tuple[TracedRule, dict[int, OfStep]]] = {}
+
+
+def trace(optimizer: HasRule, step: int, dim: int) -> TracedRule:
+    """What `optimizer` does to a row of `dim` elements at this step."""
+    if not is_built_in(optimizer):
+        return _trace(optimizer, step, dim)[0]
+    settings = vars(optimizer).values()
+    key = (type(optimizer), dim, *settings, *map(type, settings))
+    try:
+        rule, formulas = _traces[key]
+    except TypeError:  # a setting is a list, which can change in place
+        return _trace(optimizer, step, dim)[0]
+    except KeyError:
+        if len(_traces) >= _REMEMBERED_TRACES:
+            _traces.clear()
+        rule, formulas = found = _trace(optimizer, OfStep(int), dim)
+        if key == (type(optimizer), dim, *settings, *map(type, settings)):  # no other thread changed one
+            _traces[key] = found
+    if not formulas:
+        return rule
+    numbers = list(rule.numbers)
+    for place, formula in formulas.items():
+        numbers[place] = np.float32(formula.at(step))
+    return TracedRule(rule.program, tuple(numbers))

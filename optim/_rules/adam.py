@@ -4,6 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 from optim._compiler.state import PER_ELEMENT, PER_ROW, StateKind
+from optim._compiler.symbols import OfStep
 from optim._optimizer import Optimizer
 from optim._rules import checks
 from optim._rules.decay import with_decay
@@ -12,7 +13,7 @@ from optim.rowmath import Row, exp, mean, sqrt, where
 
 def _correction(beta: float, t: Row) -> Row:
     """1 - beta**t. A row's own count is float32, in which that difference would cancel to nothing."""
-    if isinstance(t, int):
+    if isinstance(t, int | OfStep):
         return 1 - beta**t
     x = t * -math.log(max(float(beta), 1e-30))
     return where(x < 0.03, x * (1 - x / 2 * (1 - x / 3)), 1 - exp(-x))

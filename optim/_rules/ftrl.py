@@ -2,6 +2,8 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+import numpy as np
+
 from optim._compiler.state import PER_ELEMENT
 from optim._optimizer import Optimizer
 from optim._rules import checks
@@ -16,7 +18,7 @@ class FTRL(Optimizer):
         n = n + g**2
         w = 0 if abs(z) <= l1, else (sign(z) * l1 - z) / ((beta + sqrt(n)) / lr + l2)
 
-    State: "z" and "n", per element.
+    A step with lr = 0 changes nothing. State: "z" and "n", per element.
     """
 
     lr: float = 0.01
@@ -27,10 +29,11 @@ class FTRL(Optimizer):
     state = {"z": PER_ELEMENT, "n": PER_ELEMENT}
 
     def check(self) -> None:
-        checks.positive(self, "lr")
-        checks.non_negative(self, "beta", "l1", "l2")
+        checks.non_negative(self, "lr", "beta", "l1", "l2")
 
     def rule(self, t: int, w: Row, g: Row, z: Row, n: Row) -> Row:
+        if np.float32(self.lr) < np.finfo(np.float32).tiny:  # as in a warm-up from 0
+            return w, z, n
         before, n = sqrt(n), n + g * g
         # The difference of the roots, in a form that does not cancel once n is large.
         growth = g * g / where(n == 0, 1, sqrt(n) + before)

@@ -309,6 +309,9 @@ class CudaEmitter(Emitter):
         with for_range(self.builder, length) as loop:
             yield Vector(self, loop.index, np.int64)
 
+    def prefetch(self, address: Vector, level: int = 1) -> None:
+        """A GPU hides latency by running other warps."""
+
     def _warp_lane(self) -> Vector:
         return Vector(self, self._call("llvm.nvvm.read.ptx.sreg.laneid", _I32), np.uint32)
 

@@ -77,6 +77,9 @@ class Interpreter:
     def store(self, address: Any, value: Any, alignment: int, stream: bool = False) -> None:
         MEMORY.view(int(np.asarray(address).item()), value.dtype, value.size, alignment)[:] = value
 
+    def prefetch(self, address: Any, level: int = 1) -> None:
+        pass
+
     def atomic_add(self, array: Any, index: Any, amount: Any) -> int:
         with _ATOMIC:
             array[index] += amount

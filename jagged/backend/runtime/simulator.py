@@ -79,8 +79,7 @@ class SimulatedCuda(Device):
 
         with self._one_launch:
             interpreter.MAILBOXES.clear()
-            # The simulator would take a named tuple for a plain one.
-            cuda.jit(kernel.on_cuda(lanes))[1, min(items, _GROUPS) * lanes](items, list(arguments))
+            cuda.jit(kernel.on_cuda(lanes))[1, min(items, _GROUPS) * lanes](items, arguments)
 
 
 SIMULATOR = SimulatedArray.home = SimulatedCuda()
