@@ -2,17 +2,21 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from tbe._bags import EmbeddingBagCollection
-from tbe._checkpoint.collection import load
-from tbe._functional import embedding_bag, embedding_bag_backward
-from tbe._quantized.collections import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection, quantize
-from tbe._sequences import EmbeddingCollection
+from tbe._collections.functional import embedding_bag, embedding_bag_backward
+from tbe._collections.gradients import Gradients
+from tbe._collections.loading import load
+from tbe._collections.quantized import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection, quantize
+from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
 from tbe._tables.table import Table
+
+__version__ = "0.1.0"
 
 __all__ = [
     "EmbeddingBagCollection",
     "EmbeddingCollection",
+    "Gradients",
     "QuantizedEmbeddingBagCollection",
     "QuantizedEmbeddingCollection",
     "Table",
@@ -23,8 +27,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Import a submodule that needs an optional library only when it is first used."""
-    if name in ("distributed", "torch"):
-        return importlib.import_module(f"tbe.{name}")
-    raise AttributeError(f"module 'tbe' has no attribute {name!r}")
+if TYPE_CHECKING:  # a type checker must not see `__getattr__`, or it would accept any name
+    from tbe import distributed as distributed
+    from tbe import torch as torch
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Import a submodule that needs an optional library only when it is first used."""
+        if name in ("distributed", "torch"):
+            return importlib.import_module(f"tbe.{name}")
+        raise AttributeError(f"module 'tbe' has no attribute {name!r}")

@@ -14,7 +14,10 @@ import numpy as np
 from jagged import KeyedJaggedTensor
 from jagged.backend.devices import device_of, get_device, move
 from jagged.backend.dtypes import Array, dtype_named, is_bfloat16
-from tbe._bags import EmbeddingBagCollection, PooledLookup
+from tbe._collections.quantized import QuantizedEmbeddingBagCollection
+from tbe._collections.trainable import EmbeddingBagCollection
+
+PooledLookup = EmbeddingBagCollection | QuantizedEmbeddingBagCollection
 
 try:
     import torch
@@ -99,7 +102,7 @@ class _PendingStep:
         return pending
 
     def take(self) -> None:
-        bags, device = self.bags, get_device(self.bags.device)
+        bags, device = self.bags, self.bags._device
         lookups = [(batch, move(_array(grad), device)) for batch, grad in self.lookups]
         self.lookups = []
         if len(lookups) == 1:
@@ -143,7 +146,7 @@ class _WeightGradient(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Any) -> Any:
         (weights,) = ctx.saved_tensors
-        found = ctx.bags.sample_weight_gradients(ctx.batch, move(_array(grad), get_device(ctx.bags.device)))
+        found = ctx.bags.sample_weight_gradients(ctx.batch, move(_array(grad), ctx.bags._device))
         return grad, _tensor(found).to(weights), None, None
 
 
@@ -196,7 +199,7 @@ class EmbeddingBagModule(torch.nn.Module):
 
     def _arrays(self, prefix: str) -> dict[str, Array]:
         arrays = {}
-        for table, store in self.bags._stores.items():
+        for table, store in self.bags._engine.now.stores.items():
             arrays[f"{prefix}{table}.weight"] = store.weights
             arrays.update({f"{prefix}{table}.state.{name}": array for name, array in store.state.items()})
         return arrays
@@ -204,7 +207,7 @@ class EmbeddingBagModule(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # a subclass may have parameters
         destination.update({key: _tensor(array) for key, array in self._arrays(prefix).items()})
-        destination[f"{prefix}step"] = torch.tensor(self.bags._step)
+        destination[f"{prefix}step"] = torch.tensor(self.bags._engine.now.step)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, strict: bool,
@@ -214,7 +217,7 @@ class EmbeddingBagModule(torch.nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
         )
-        step = np.array(self.bags._step)
+        step = np.array(self.bags._engine.now.step)
         targets = {**self._arrays(prefix), f"{prefix}step": step}
         missing_keys += [key for key in targets if key not in state_dict]
         unexpected_keys += [key for key in unknown if key not in targets]
@@ -222,10 +225,10 @@ class EmbeddingBagModule(torch.nn.Module):
         problems = [text for key, array in given.items() if (text := _misfit(key, state_dict[key], array))]
         error_msgs += problems
         if not problems:
-            with self.bags._writing(), torch.no_grad():
+            with self.bags._engine.lock(), torch.no_grad():
                 for key, array in given.items():
                     _tensor(array).copy_(state_dict[key])
-                self.bags._step = int(step)
+                self.bags._engine.now = self.bags._engine.now._replace(step=int(step))
 
 
 def _misfit(key: str, value: Any, target: Array) -> str | None:

@@ -7,7 +7,7 @@ shuffles. A kernel binds the operations below to a `RowShape` and calls them lik
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NewType
 
 import numpy as np
 from numba import types
@@ -16,6 +16,8 @@ from jagged.backend.compiler.primitives import CPU_VECTOR_WIDTH, ROW, primitive
 from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import lanes_for
 from jagged.backend.runtime.memory import CACHE_LINE
+
+Row = NewType("Row", object)  # what `new_row` returns
 
 _PREFETCHED_LINES = 64  # the hardware follows a longer row by itself
 

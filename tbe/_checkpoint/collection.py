@@ -9,27 +9,18 @@ from typing import Any
 import numpy as np
 
 from jagged._storage.tensor_file import FilePath, TensorFile, open_tensors, write_tensors
-from jagged.backend.devices import CPU, get_device
+from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, Array, dtype_named
 from jagged.backend.runtime.memory import require_memory
 from optim import Optimizer
-from tbe._bags import EmbeddingBagCollection
 from tbe._checkpoint.optimizers import checked_classes, describe_optimizers, restore_optimizers
-from tbe._collection import Collection, Settings
-from tbe._quantized.collections import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection
-from tbe._sequences import EmbeddingCollection
 from tbe._tables.quantized import Quantized
-from tbe._tables.store import Store
+from tbe._tables.store import Contents, Settings, Store, checked_settings
+from tbe._tables.schema import checked_tables
 from tbe._tables.table import Table
-from tbe._trainable import Trainable, checked_settings, checked_tables
 
 _FORMAT, _VERSION = "jagged-tbe collection", 1
-_KINDS: dict[str, type[Collection]] = {
-    "pooled": EmbeddingBagCollection,
-    "unpooled": EmbeddingCollection,
-    "quantized pooled": QuantizedEmbeddingBagCollection,
-    "quantized unpooled": QuantizedEmbeddingCollection,
-}
+_KINDS = {"pooled": (True, False), "unpooled": (False, False), "quantized pooled": (True, True), "quantized unpooled": (False, True)}
 _TABLE_FIELDS = (
     *("name", "num_embeddings", "embedding_dim", "features"),
     *("pooling", "dtype", "padding_idx", "trainable"),
@@ -53,6 +44,8 @@ def describe_table(table: Table, numbers: dict[int, int]) -> dict[str, Any]:
     """A table as JSON. `numbers` comes from `describe_optimizers`. A spent `init` is not kept."""
     return {
         **{field: getattr(table, field) for field in _TABLE_FIELDS},
+        "poolings": [table.pooling_of(feature) for feature in table.features],
+        "init_scale": table.init_scale,
         "init": table.init if isinstance(table.init, str) else "uniform",
         "optimizer": numbers.get(id(table.optimizer)),
     }
@@ -66,7 +59,9 @@ def _numbered(optimizers: Sequence[Optimizer], number: Any) -> Optimizer | None:
 
 def restore_table(record: dict[str, Any], optimizers: Sequence[Optimizer]) -> Table:
     fields = {field: record[field] for field in (*_TABLE_FIELDS, "init")}
-    return Table(**fields, optimizer=_numbered(optimizers, record["optimizer"]))
+    if "poolings" in record:
+        fields["features"] = dict(zip(record["features"], record["poolings"], strict=True))
+    return Table(**fields, init_scale=record.get("init_scale"), optimizer=_numbered(optimizers, record["optimizer"]))
 
 
 def restore_settings(record: dict[str, Any]) -> Settings:
@@ -82,27 +77,27 @@ def restore_step(step: Any) -> int:
     return step
 
 
-def save(collection: Collection, path: FilePath) -> None:
-    with collection._writing():
-        stores = list(collection._stores.values())
-        optimizers, numbers = describe_optimizers(o for s in stores for o in (s.optimizer, s.table.optimizer))
-        tables, tensors = [], dict[str, Array]()
-        for store in stores:
-            name, packed = store.table.name, store.packed
-            record = {**describe_table(store.table, numbers), "trained_by": numbers.get(id(store.optimizer))}
-            if isinstance(packed, Quantized):
-                record["quantized"] = {"bits": packed.bits, "parameters": packed.parameters}
-            tables.append(record)
-            tensors |= named_tensors(name, store.weights, store.state)
-        description = {
-            "kind": next(kind for kind, cls in _KINDS.items() if isinstance(collection, cls)),
-            "step": collection._step,
-            "settings": dataclasses.asdict(collection._settings),
-            "optimizers": optimizers,
-            "tables": tables,
-        }
-        metadata = {"format": _FORMAT, "version": str(_VERSION), "collection": json.dumps(description)}
-        write_tensors(path, tensors, metadata)
+def save(contents: Contents, path: FilePath) -> None:
+    stores = contents.stores
+    optimizers, numbers = describe_optimizers(o for s in stores for o in (s.optimizer, s.table.optimizer))
+    tables, tensors = [], dict[str, Array]()
+    for store in stores:
+        name, packed = store.table.name, store.packed
+        record = {**describe_table(store.table, numbers), "trained_by": numbers.get(id(store.optimizer))}
+        if isinstance(packed, Quantized):
+            record["quantized"] = {"bits": packed.bits, "parameters": packed.parameters}
+        tables.append(record)
+        tensors |= named_tensors(name, store.weights, store.state)
+    description = {
+        "kind": next(kind for kind, facts in _KINDS.items() if facts == (contents.pooled, stores[0].packed is not None)),
+        "step": contents.step,
+        "lags": dict(contents.lags),
+        "settings": dataclasses.asdict(contents.settings),
+        "optimizers": optimizers,
+        "tables": tables,
+    }
+    metadata = {"format": _FORMAT, "version": str(_VERSION), "collection": json.dumps(description)}
+    write_tensors(path, tensors, metadata)
 
 
 def _outline(file: TensorFile, record: dict[str, Any], optimizers: list[Optimizer], trainable: bool) -> Store:
@@ -127,49 +122,16 @@ def _outline(file: TensorFile, record: dict[str, Any], optimizers: list[Optimize
     return Store(table, weight_name(name), optimizer, {key: state_name(name, key) for key in layout})
 
 
-def load(
-    path: FilePath,
-    *,
-    device: str = "cpu",
-    mmap_mode: str | None = None,
-    optimizers: Iterable[type[Optimizer]] = (),
-) -> Any:
-    """The collection that `save` wrote, of the same kind and ready to resume.
-
-    `mmap_mode="r"` leaves the tables in the file, read-only; `"c"` lets them train, in private copies
-    of the pages that change. `optimizers` lists the user-written classes that the file uses: nothing
-    that a file names is ever imported. The folder of a sharded collection loads too, without MPI.
-
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "model.safetensors")
-    ...     EmbeddingBagCollection([Table("items", 2, 2, init=np.eye(2))]).save(path)
-    ...     load(path).weights("items").tolist()
-    [[1.0, 0.0], [0.0, 1.0]]
-    """
-    home, classes = get_device(device), checked_classes(optimizers)
-    if mmap_mode not in (None, "r", "c"):
-        raise ValueError(f"mmap_mode must be None, 'r' or 'c', got {mmap_mode!r}")
-    if mmap_mode is not None and home is not CPU:
-        raise ValueError(
-            f"a mapped file stays on the host: use device='cpu', or mmap_mode=None for {device!r}"
-        )
-
-    if os.path.isdir(path):
-        from tbe.distributed._folder import load_whole  # it is built on this module
-
-        if mmap_mode is not None:
-            raise ValueError(f"{path} is a folder of shards, which cannot be mapped; load it and save a file")
-        return load_whole(path, home, classes)
-
+def read(path: FilePath, home: Device, mmap_mode: str | None, classes: Sequence[type[Optimizer]]) -> Contents:
     with open_tensors(path, _FORMAT, _VERSION) as file:
         description = json.loads(file.metadata["collection"])
-        cls = _KINDS.get(description["kind"])
-        if cls is None:
+        if description["kind"] not in _KINDS:
             raise ValueError(f"it holds a collection of the unknown kind {description['kind']!r}")
+        pooled, quantized = _KINDS[description["kind"]]
+        lags = {name: restore_step(lag) for name, lag in description.get("lags", {}).items()}
         step, settings = restore_step(description["step"]), restore_settings(description["settings"])
         restored = restore_optimizers(description["optimizers"], classes)
-        outlines = [_outline(file, r, restored, issubclass(cls, Trainable)) for r in description["tables"]]
+        outlines = [_outline(file, r, restored, not quantized) for r in description["tables"]]
         checked_tables(outline.table for outline in outlines)
         if stray := set(file.entries) - {name for o in outlines for name in (o.weights, *o.state.values())}:
             raise ValueError(f"the tensors {sorted(stray)} belong to no table")
@@ -185,4 +147,4 @@ def load(
             )
             for o in outlines
         ]
-    return cls._from_stores(stores, home, settings, step)
+    return Contents(stores, pooled, settings, step, lags)

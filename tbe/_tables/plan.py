@@ -1,9 +1,10 @@
 """Which tables share a kernel call, and where each feature's bags and output lie."""
 
-import collections
+import abc
 import itertools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -11,36 +12,18 @@ from jagged.backend.devices import Device
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense, Format
 from jagged.backend.rows import RowShape
+from jagged.backend.runtime.commit import Commit
 from jagged.backend.runtime.memory import CACHE_LINE
-from optim._compiler.fusion import STATE, describe_table
-from tbe._tables import fields as _fields
+from optim.internal import STATE, Program, RowStep, Target, Written, describe_table, row_step, spans_of
+from tbe._tables.fields import FIRST_BAG, Bags
 from tbe._tables.initial import table_seed
-from tbe._tables.store import Store
-from tbe._tables.table import POOLINGS, Table
+from tbe._tables.schema import Schema
+from tbe._tables.store import Settings, Store
+from tbe._tables.table import POOLINGS
 
-_REMEMBERED_LAYOUTS = 16
+_REMEMBERED = 32  # layouts, and parts, of a plan
 
-
-class Output(NamedTuple):
-    """One feature looked up in one table."""
-
-    key: str
-    feature: str
-    table: Table
-
-
-def outputs_of(tables: Sequence[Table]) -> list[Output]:
-    """In declared order. A feature that feeds several tables is keyed `feature@table`."""
-    uses = collections.Counter(feature for table in tables for feature in table.features)
-    outputs = [
-        Output(f"{feature}@{table.name}" if uses[feature] > 1 else feature, feature, table)
-        for table in tables
-        for feature in table.features
-    ]
-    for key, count in collections.Counter(output.key for output in outputs).items():
-        if count > 1:
-            raise ValueError(f"two outputs would both be named {key!r}; rename a feature or a table")
-    return outputs
+Runs = TypeVar("Runs")  # a device's own record of a batch's ids, sorted by row
 
 
 class Group(NamedTuple):
@@ -56,127 +39,183 @@ class Group(NamedTuple):
 class Layout(NamedTuple):
     """A plan fitted to a batch's keys and batch sizes."""
 
-    features: np.ndarray  # rows of `_fields`, in the plan's order
-    device_features: Array
+    features: Array  # on the device: a row of `fields` for each output, in the plan's order
     samples: int  # the most bags in any feature
     size: int  # elements in the output
     starts: list[int]  # of each output, in declared order
     bags: list[int]
-    bag_spans: np.ndarray  # (2, features): each one's first bag, and the one after its last
-
-    def output_format(self, device: Device, array: Array, group: Group) -> Dense:
-        """How `group`'s blocks of the output, or of its gradient, are aligned."""
-        steps = self.features[group.features.start : group.features.stop, _fields.START :]
-        step = int(np.gcd.reduce(steps, axis=None)) * array.itemsize
-        return Dense.on(device.name, array.dtype.name, device.address(array), step)
 
 
-class Plan:
-    """Tables are ordered so that those of one kernel, and within them of one optimizer, are neighbours."""
+class GroupStep(NamedTuple):
+    group: Group
+    how: RowStep
+    t: int
+    numbers: tuple[np.float32, ...]  # the rule's run-time values
+    gradient: Array  # the output's gradient; under max pooling, one row per id
 
-    def __init__(self, stores: Sequence[Store], device: Device, pooled: bool, seed: int) -> None:
-        self.device, self.pooled = device, pooled
-        self.outputs = outputs_of([store.table for store in stores])
-        self.keys = tuple(output.key for output in self.outputs)
-        self.dims = tuple(output.table.embedding_dim for output in self.outputs)
-        self.width = sum(self.dims)
+
+class Step(NamedTuple):
+    """What an update hands to a device's kernels."""
+
+    groups: list[GroupStep]
+    tables: Array  # where the rows to write are, as `Plan.describe` gives it
+    limit: float | None  # max_gradient
+
+
+class Plan(abc.ABC, Generic[Runs]):
+    """A snapshot of where the tables of a schema lie. It never changes; when a table moves, it is replaced.
+
+    Tables are ordered so that those of one kernel, and within them of one optimizer and `t`, are
+    neighbours. Each device has a subclass, which adds its kernels.
+    """
+
+    def __init__(
+        self, schema: Schema, stores: Mapping[str, Store], device: Device, settings: Settings,
+        lags: Mapping[str, int],
+    ) -> None:  # fmt: skip
+        self.schema, self.device, self._made_from = schema, device, (stores, device, settings, lags)
+        places: dict[str, list[int]] = {}  # of each table's outputs
+        for place, output in enumerate(schema.outputs):
+            places.setdefault(output.table.name, []).append(place)
+
+        def lookup_kind(store: Store) -> Hashable:
+            table = store.table
+            return table.embedding_dim, table.dtype, store.packed, schema.pooled and table.pooling == "max"
+
+        def update_kind(store: Store) -> Hashable:
+            return lookup_kind(store), store.table.trainable, id(store.optimizer), lags.get(store.table.name, 0)
 
         ranks: dict[Hashable, int] = {}
-        kinds = (self._lookup_kind, self._update_kind)
-        self.stores = sorted(stores, key=lambda s: [ranks.setdefault(kind(s), len(ranks)) for kind in kinds])
-        self.first_features = [0, *itertools.accumulate(len(store.table.features) for store in self.stores)]
-        self.lookups = self._groups(self._lookup_kind)
-        self.updates = [
-            g for g in self._groups(self._update_kind) if self.stores[g.tables[0]].table.trainable
-        ]
-        self.pools_by_max = any(group.maximum for group in self.lookups)
-        self.copies = max(collections.Counter(output.feature for output in self.outputs).values())
-        mean_row_bytes = sum(store.weights.strides[0] for store in stores) // len(stores)
-        self.row_bytes = max(mean_row_bytes, CACHE_LINE)  # what an id moves, on average
-
-        self.tables = self.describe(
-            [
-                describe_table(device, s.weights, s.state.values(), table_seed(seed, s.table.name), s.origin)
-                for s in self.stores
-            ]
+        self.stores = sorted(
+            (stores[name] for name in places),
+            key=lambda store: [ranks.setdefault(kind(store), len(ranks)) for kind in (lookup_kind, update_kind)],
         )
-        self.memo: dict[Hashable, Any] = {}  # what the device's kernels work out once per plan
+        by_table = [places[store.table.name] for store in self.stores]
+        self.order = list(itertools.chain(*by_table))  # the declared place of each of the plan's features
+        self.first_features = [0, *itertools.accumulate(map(len, by_table))]
+        self.lookups = self._groups(lookup_kind)
+        self.updates = [g for g in self._groups(update_kind) if self.stores[g.tables[0]].table.trainable]
+        self.copies = max(schema.features.values(), default=1)
+        self.scaled = any(output.pooling != "sum" for output in schema.outputs)
+        self.granule = math.gcd(*schema.dims)  # every row of an output starts at a multiple of it
+        row_bytes = sum(store.weights.strides[0] for store in self.stores) // max(len(self.stores), 1)
+        self.row_bytes = max(row_bytes, CACHE_LINE)  # what an id moves, on average
+        self.read_only = [store for store in self.stores if store.table.trainable and store.read_only]
+        self.written = Written(span for store in self.stores for span in spans_of(device, store.arrays))
+        about = [(store, table_seed(settings.seed, store.table.name)) for store in self.stores]
+        self.tables = self.describe([describe_table(device, s.weights, s.state.values(), seed, s.origin) for s, seed in about])
+        self._stochastic, self._features = settings.stochastic_rounding, self._describe_features(by_table)
+        self.no_weights, self.no_uses = device.xp.empty(0, np.float32), device.xp.empty(0, np.int64)
+        # What has been worked out before. None of it can go stale.
+        self._parts: dict[tuple[int, ...], Self] = {}
         self._layouts: dict[Hashable, Layout] = {}
+        self._row_steps: dict[range, RowStep] = {}
+        self._targets: dict[str, Target] = {}
 
     def describe(self, tables: list[list[int]]) -> Array:
         """`describe_table` rows as one array on the device."""
-        width = max(STATE, *map(len, tables))
+        width = max(map(len, tables), default=STATE)
         return self.device.put(np.array([table + [0] * (width - len(table)) for table in tables], np.int64))
-
-    def _pooling(self, store: Store) -> int:
-        return POOLINGS.index(store.table.pooling) if self.pooled else _fields.SUM
-
-    def _lookup_kind(self, store: Store) -> Hashable:
-        return store.table.embedding_dim, store.table.dtype, store.packed, self._pooling(store) == _fields.MAX
-
-    def _update_kind(self, store: Store) -> Hashable:
-        return self._lookup_kind(store), store.table.trainable, id(store.optimizer)
 
     def _groups(self, kind: Callable[[Store], Hashable]) -> list[Group]:
         groups, first, device = [], 0, self.device
         for _, members in itertools.groupby(self.stores, kind):
             stores = list(members)
-            store, last = stores[0], first + len(stores)
-            dim, addresses = store.table.embedding_dim, [device.address(s.weights) for s in stores]
-            rows = store.packed or Dense.on(
-                device.name, store.table.dtype, dim * store.weights.itemsize, *addresses
-            )
+            table, last = stores[0].table, first + len(stores)
+            dim, addresses = table.embedding_dim, [device.address(store.weights) for store in stores]
+            row_bytes = dim * stores[0].weights.itemsize
+            rows: Format = stores[0].packed or Dense.on(device.name, str(table.dtype), row_bytes, *addresses)
             features = range(self.first_features[first], self.first_features[last])
-            shape = RowShape.on(device.name, dim, rows.itemsize)
-            groups.append(
-                Group(range(first, last), features, shape, rows, self._pooling(store) == _fields.MAX)
-            )
+            shape, maximum = RowShape.on(device.name, dim, rows.itemsize), self.schema.pooled and table.pooling == "max"
+            groups.append(Group(range(first, last), features, shape, rows, maximum))
             first = last
         return groups
 
-    def positions(self, keys: tuple[str, ...]) -> dict[str, int]:
-        """Where each feature that the tables need is among a batch's keys."""
-        last = {key: position for position, key in enumerate(keys)}
-        for _, feature, table in self.outputs:
-            if feature not in last:
-                raise KeyError(
-                    f"table {table.name!r} needs the feature {feature!r}; the batch has {list(keys)}"
-                )
-        return {output.feature: last[output.feature] for output in self.outputs}
-
-    def layout(self, keys: tuple[str, ...], strides: tuple[int, ...]) -> Layout:
-        layout = self._layouts.get((keys, strides))
-        if layout is None:
-            if len(self._layouts) >= _REMEMBERED_LAYOUTS:
-                self._layouts.clear()
-            layout = self._layouts[keys, strides] = self._fit(keys, strides)
-        return layout
-
-    def _fit(self, keys: tuple[str, ...], strides: tuple[int, ...]) -> Layout:
-        positions, first_bags = self.positions(keys), [0, *itertools.accumulate(strides)]
-        bags = [strides[positions[output.feature]] for output in self.outputs]
-        if self.pooled and len(set(bags)) > 1:
-            sizes = {feature: strides[position] for feature, position in positions.items()}
-            raise ValueError(
-                f"a pooled lookup needs one batch size, or inverse_indices; the features have {sizes}"
-            )
-        # Pooled outputs are column blocks of one matrix. Unpooled ones are matrices, end to end.
-        sizes_of_blocks = self.dims if self.pooled else [n * dim for n, dim in zip(bags, self.dims)]
-        starts = [0, *itertools.accumulate(sizes_of_blocks)]
-        declared = {(output.feature, output.table.name): i for i, output in enumerate(self.outputs)}
-
-        rows, copies = [], collections.Counter[str]()
-        for index, store in enumerate(self.stores):
+    def _describe_features(self, by_table: list[list[int]]) -> np.ndarray:
+        """The `fields` that no batch changes."""
+        rows = []
+        for index, (store, places) in enumerate(zip(self.stores, by_table)):
             table = store.table
             padding = -1 if table.padding_idx is None else table.padding_idx
-            about_table = (index, self.device.address(store.weights), table.num_embeddings, padding)
-            stride = self.width if self.pooled else table.embedding_dim
-            for feature in table.features:
-                i = declared[feature, table.name]
-                about_bags = (copies[feature], first_bags[positions[feature]], bags[i], starts[i], stride)
-                rows.append((*about_table, self._pooling(store), table.trainable, *about_bags))
-                copies[feature] += 1
-        features = np.array(rows, np.int64)
-        size = self.width * bags[0] if self.pooled else starts[-1]
-        spans = features[:, _fields.FIRST_BAG : _fields.BAGS + 1].T.cumsum(0)
-        return Layout(features, self.device.put(features), max(bags), size, starts[:-1], bags, spans)
+            about = (index, self.device.address(store.weights), table.num_embeddings, table.embedding_dim, padding)
+            for place in places:
+                pooling = POOLINGS.index(self.schema.outputs[place].pooling)
+                rows.append((*about, pooling, table.trainable, self.schema.copies[place], 0, 0, 0, 0))
+        return np.array(rows, np.int64)
+
+    def only(self, places: tuple[int, ...]) -> Self:
+        """The plan for those of the schema's outputs."""
+        if len(places) == len(self.schema.outputs):
+            return self
+        part = self._parts.get(places)
+        if part is None:
+            if len(self._parts) >= _REMEMBERED:
+                self._parts.clear()
+            part = self._parts[places] = type(self)(self.schema.only(places), *self._made_from)
+        return part
+
+    def layout(self, keys: tuple[str, ...], strides: tuple[int, ...], stacked: bool = False) -> Layout:
+        """Outputs are column blocks of one matrix; or, if `stacked`, matrices that lie end to end."""
+        layout = self._layouts.get((keys, strides, stacked))
+        if layout is None:
+            if len(self._layouts) >= _REMEMBERED:
+                self._layouts.clear()
+            layout = self._layouts[keys, strides, stacked] = self._fit(keys, strides, stacked)
+        return layout
+
+    def _fit(self, keys: tuple[str, ...], strides: tuple[int, ...], stacked: bool) -> Layout:
+        schema, first_bags = self.schema, [0, *itertools.accumulate(strides)]
+        by_feature = schema.positions(keys)
+        positions = [by_feature[output.feature] for output in schema.outputs]
+        bags = [strides[position] for position in positions]
+        starts = [0, *itertools.accumulate([n * d for n, d in zip(bags, schema.dims)] if stacked else schema.dims)]
+        features = self._features.copy()
+        features[:, FIRST_BAG:] = [
+            (first_bags[positions[i]], bags[i], starts[i], schema.dims[i] if stacked else schema.width)
+            for i in self.order
+        ]
+        size = starts[-1] if stacked else schema.width * schema.samples(keys, strides)
+        return Layout(self.device.put(features), max(bags), size, starts[:-1], bags)
+
+    def format_of(self, array: Array) -> Dense:
+        """How the rows in an output, or in its gradient, are aligned."""
+        offsets = self.device.address(array), self.granule * array.itemsize
+        return Dense.on(self.device.name, array.dtype.type.__name__, *offsets)
+
+    def row_step(self, group: Group, program: Program) -> RowStep:
+        """How to step the rows of `group`."""
+        how = self._row_steps.get(group.tables)
+        if how is None or (how.program is not program and how.program != program):
+            stores = self.stores[group.tables.start : group.tables.stop]
+            arrays = [store.weights for store in stores], [a for store in stores for a in store.state.values()]
+            how = self._row_steps[group.tables] = row_step(self.device, *arrays, self._stochastic, program)
+        return how
+
+    def target(self, table: str) -> Target:
+        """A table, for steps whose gradients are already summed."""
+        if table not in self._targets:
+            stores, _, settings, _ = self._made_from
+            store, seed = stores[table], table_seed(settings.seed, table)
+            self._targets[table] = Target(store.weights, store.arrays[1:], seed, store.origin, self._stochastic)
+        return self._targets[table]
+
+    # The stages of a lookup and of a step. `tbe.reference` has the same ones in plain NumPy.
+
+    @abc.abstractmethod
+    def pool_bags(self, layout: Layout, bags: Bags, out: Array) -> None:
+        """Fill `out` with the pooled rows."""
+
+    @abc.abstractmethod
+    def group_by_row(self, layout: Layout, bags: Bags) -> Runs:
+        """Check every id, pair it with the source of its gradient, and sort the pairs. No table is written."""
+
+    @abc.abstractmethod
+    def step_runs(self, commit: Commit, bags: Bags, runs: Runs, step: Step) -> None:
+        """Add to `commit` the kernels that sum each row's run of pairs, and step the row."""
+
+    @abc.abstractmethod
+    def renumber(self, runs: Runs, read: Callable[[Array | None], list[int]]) -> tuple[Runs, Sequence[Array]]:
+        """Replace each row by its rank among its table's rows in the batch, and list those rows.
+
+        `read` must be called once. It raises what the status holds, and brings any integers to the host with it.
+        """

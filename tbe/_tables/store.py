@@ -1,44 +1,94 @@
-"""A table together with its memory."""
+"""Plain records of what a collection holds."""
 
 import dataclasses
+import secrets
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
 
-from jagged.backend.devices import CPU, Device, device_of, to_host
-from jagged.backend.dtypes import Array
-from jagged.backend.formats import Format
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jagged import Encoder
+from jagged.backend.devices import CPU, Device, device_of
+from jagged.backend.dtypes import Array, row_dtype_name
+from jagged.internal import copy_rows
 from optim import Optimizer
-from tbe._tables.table import Table
+from tbe._tables.quantized import Quantized
+from tbe._tables.table import Table, checked_bool
+
+BoundsCheck = Literal["raise", "warn", "ignore"]
 
 
 def _copy_to(array: Array, device: Device) -> Array:
-    if device is not CPU:
-        return device.put(to_host(array))
-    out = device.rows(array.shape, array.dtype, zeroed=True)
-    step = max(1, (16 << 20) * len(array) // max(array.nbytes, 1))
-    for start in range(0, len(array), step):
-        block = to_host(array[start : start + step])
-        if block.view("u1").any():  # pages of zeros stay untouched, and so cost nothing
-            out[start : start + step] = block
-    return out
+    copy = device.rows(array.shape, array.dtype, zeroed=True)
+    device.call(copy_rows, array, copy)
+    return copy
 
 
 @dataclass(frozen=True)
 class Store:
-    """Kernels keep the addresses of these arrays, so a store's arrays are never replaced."""
+    """A table together with its memory. Kernels keep the arrays' addresses, so they are never replaced."""
 
     table: Table
     weights: Array  # C-contiguous, one row per id
     optimizer: Optimizer | None = None  # None for a table that is not trained
     state: dict[str, Array] = field(default_factory=dict)  # in the order of optimizer.state
-    packed: Format | None = None  # how to read rows that are not plain `table.dtype`
+    packed: Quantized | None = None  # how to read rows that are not plain `table.dtype`
     origin: tuple[int, int] = (0, 0)  # where a shard lies in its whole table
+    encoder: Encoder | None = None  # from raw ids to these rows
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return self.weights, *self.state.values()
 
     @property
     def read_only(self) -> bool:
-        arrays = (self.weights, *self.state.values())
-        return device_of(self.weights) is CPU and not all(array.flags.writeable for array in arrays)
+        return device_of(self.weights) is CPU and not all(array.flags.writeable for array in self.arrays)
+
+    def require_writable(self) -> None:
+        if self.read_only:
+            raise ValueError(
+                f"table {self.table.name!r} is read-only; load it with mmap_mode='c' or None to train"
+            )
 
     def copy_to(self, device: Device) -> "Store":
         """A copy of the rows and their state. The optimizer is shared."""
         state = {name: _copy_to(array, device) for name, array in self.state.items()}
         return dataclasses.replace(self, weights=_copy_to(self.weights, device), state=state)
+
+
+@dataclass(frozen=True)
+class Settings:
+    output_dtype: str = "float32"
+    bounds_check: BoundsCheck = "raise"
+    stochastic_rounding: bool = True
+    seed: int = 0
+    check_finite: bool = False
+
+
+def checked_settings(
+    output_dtype: DTypeLike, bounds_check: BoundsCheck, stochastic_rounding: bool, seed: int | None,
+    check_finite: bool = False,
+) -> Settings:  # fmt: skip
+    if bounds_check not in get_args(BoundsCheck):
+        raise ValueError(f"bounds_check must be 'raise', 'warn' or 'ignore', got {bounds_check!r}")
+    if seed is not None and (not hasattr(seed, "__index__") or np.ndim(seed)):
+        raise TypeError(f"seed must be an integer or None, got {seed!r}")
+    return Settings(
+        row_dtype_name(output_dtype, "output_dtype"),
+        bounds_check,
+        checked_bool(stochastic_rounding, "stochastic_rounding"),
+        secrets.randbits(63) if seed is None else seed.__index__(),
+        checked_bool(check_finite, "check_finite"),
+    )
+
+
+class Contents(NamedTuple):
+    """All that an engine is made from, and that a checkpoint keeps of it."""
+
+    stores: Sequence[Store]  # in declared order
+    pooled: bool
+    settings: Settings
+    step: int = 0
+    lags: Mapping[str, int] = {}  # by table: the steps that its optimizer's `t` does not count

@@ -1,21 +1,38 @@
 """The description of one embedding table."""
 
-import operator
-from collections.abc import Sequence
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jagged.backend.devices import CPU, device_of
+from jagged.backend.devices import CPU, Device, device_of, native
 from jagged.backend.dtypes import MAX_DIM, is_real, row_dtype_name
+from jagged.internal import ArrayLike, checked_integer
+from jagged.pickling import PickledByName
 from optim import Optimizer
 
-POOLINGS = ("sum", "mean", "max")
-_MAX_ROWS = 2**48
+Pooling = Literal["sum", "mean", "max"]
+Init = Literal["uniform", "normal", "zeros"]
+POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
+MAX_ROWS = 2**48
 
 
-def check_optimizer(optimizer: Any, owner: str) -> None:
+class _MixedFeatures(tuple[str, ...]):
+    """Names that do not all pool alike. They carry their poolings through `dataclasses.replace`."""
+
+    poolings: dict[str, Pooling]
+
+
+def checked_bool(value: object, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return bool(value)
+
+
+def check_optimizer(optimizer: object, owner: str) -> None:
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"{owner}: optimizer must be an instance of optim.Optimizer, such as SGD(), got {optimizer!r}"
@@ -23,13 +40,13 @@ def check_optimizer(optimizer: Any, owner: str) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class Table(PickledByName):
     """What a table is, without its memory; one description can serve several collections.
 
-    `features` names the batch keys that it looks up, and defaults to its own name. `init` is
-    "uniform" (within +-sqrt(1 / rows)), "zeros", an array that each collection copies, or
-    `f(rng, shape)`, which is called once for each block of rows. Ids equal to `padding_idx` are
-    left out of every bag.
+    `features` names the batch keys that it looks up, and defaults to its own name; a dict gives each
+    its own pooling. `init` is "uniform" (within +-`init_scale`), "normal" (of that deviation), "zeros",
+    an array that each collection copies, or `f(rng, shape)`, which is called once for each block of
+    rows. `init_scale` defaults to sqrt(1 / rows). Ids equal to `padding_idx` are left out of every bag.
 
     >>> Table("items", num_embeddings=1000, embedding_dim=16, features=["clicked", "bought"]).features
     ('clicked', 'bought')
@@ -39,10 +56,11 @@ class Table:
     num_embeddings: int
     embedding_dim: int
     _: KW_ONLY
-    features: Sequence[str] = None  # type: ignore[assignment]
-    pooling: str = "sum"
-    dtype: Any = "float32"
-    init: Any = field(default="uniform", repr=False)
+    features: Sequence[str] | Mapping[str, Pooling] = None  # type: ignore[assignment]
+    pooling: Pooling = "sum"
+    dtype: DTypeLike = "float32"
+    init: Init | ArrayLike | Callable[[np.random.Generator, tuple[int, int]], ArrayLike] = field(default="uniform", repr=False)
+    init_scale: float | None = field(default=None, repr=False)
     optimizer: Optimizer | None = None
     padding_idx: int | None = None
     trainable: bool = True
@@ -53,31 +71,62 @@ class Table:
         if not self.name:
             raise ValueError("a table's name must not be empty")
         owner = f"table {self.name!r}"
-        rows = self._integer("num_embeddings", 1, _MAX_ROWS)
+        rows = self._integer("num_embeddings", 1, MAX_ROWS)
         self._integer("embedding_dim", 1, MAX_DIM)
         if self.padding_idx is not None:
             self._set("padding_idx", self._integer("padding_idx", -rows, rows - 1) % rows)
-        self._set("features", self._checked_features(owner))
-        self._set("dtype", row_dtype_name(self.dtype, f"{owner}: dtype"))
-        self._set("init", self._checked_init(owner))
         if self.pooling not in POOLINGS:
             raise ValueError(f"{owner}: pooling must be one of {POOLINGS}, got {self.pooling!r}")
-        if not isinstance(self.trainable, bool | np.bool_):
-            raise TypeError(f"{owner}: trainable must be a bool, got {self.trainable!r}")
-        self._set("trainable", bool(self.trainable))
+        self._set_features(owner)
+        self._set("dtype", row_dtype_name(self.dtype, f"{owner}: dtype"))
+        self._set("init", self._checked_init(owner))
+        self._set("init_scale", self._checked_scale(owner))
+        self._set("trainable", checked_bool(self.trainable, f"{owner}: trainable"))
         check_optimizer(self.optimizer, owner)
 
-    def _set(self, name: str, value: Any) -> None:
+    def pooling_of(self, feature: str) -> Pooling:
+        """How this table pools one of its features."""
+        if isinstance(self.features, _MixedFeatures):
+            return self.features.poolings[feature]
+        return self.pooling
+
+    @property
+    def _device(self) -> Device:
+        return device_of(self.init)
+
+    def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
     def _integer(self, name: str, low: int, high: int) -> int:
-        value = getattr(self, name)
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"table {self.name!r}: {name} must be an integer, got {value!r}")
-        if not low <= value <= high:
-            raise ValueError(f"table {self.name!r}: {name} must be from {low} to {high}, got {value}")
-        self._set(name, operator.index(value))
-        return operator.index(value)
+        value = checked_integer(getattr(self, name), f"table {self.name!r}: {name}", low, high, allow_bool=False)
+        self._set(name, value)
+        return value
+
+    def _set_features(self, owner: str) -> None:
+        given = self.features if isinstance(self.features, Mapping) else getattr(self.features, "poolings", {})
+        features = self._checked_features(owner)
+        poolings = {name: given[name] if isinstance(given.get(name), str) else self.pooling for name in features}
+        for name, pooling in poolings.items():
+            if pooling not in POOLINGS:
+                raise ValueError(f"{owner}: the pooling of {name!r} must be one of {POOLINGS}, got {pooling!r}")
+        if len(kinds := set(poolings.values())) == 1:
+            self._set("pooling", kinds.pop())
+        elif "max" in (*kinds, self.pooling):
+            raise ValueError(f"{owner}: max pooling does not mix with others, got {poolings}; use two tables")
+        else:
+            features = _MixedFeatures(features)
+            features.poolings = poolings
+        self._set("features", features)
+
+    def _checked_scale(self, owner: str) -> float | None:
+        scale = self.init_scale
+        if scale is None:
+            return None
+        if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
+            raise TypeError(f"{owner}: init_scale must be a number or None, got {scale!r}")
+        if not 0 <= float(scale) < 1e37:
+            raise ValueError(f"{owner}: init_scale must be finite and at least 0, got {scale}")
+        return float(scale)
 
     def _checked_features(self, owner: str) -> tuple[str, ...]:
         if isinstance(self.features, set | frozenset):  # the output's columns would move from run to run
@@ -89,23 +138,31 @@ class Table:
             raise ValueError(f"{owner}: features must be one or more different names, got {list(features)}")
         return features
 
-    def _checked_init(self, owner: str) -> Any:
+    def _checked_init(self, owner: str) -> object:
         init, shape = self.init, (self.num_embeddings, self.embedding_dim)
         if isinstance(init, str):
-            if init not in ("uniform", "zeros"):
+            if init not in get_args(Init):
                 raise ValueError(
-                    f"{owner}: init must be 'uniform', 'zeros', an array or a function, got {init!r}"
+                    f"{owner}: init must be 'uniform', 'normal', 'zeros', an array or a function, got {init!r}"
                 )
         elif not callable(init):
-            init = np.asarray(init) if device_of(init) is CPU else init
+            init = np.asarray(init) if device_of(init) is CPU else native(init)
             if not is_real(init.dtype):
                 raise TypeError(f"{owner}: init must hold real numbers, got {init.dtype}")
             if init.shape != shape:
                 raise ValueError(f"{owner}: init must have shape {shape}, got {init.shape}")
         return init
 
-    def _identity(self) -> tuple[Any, ...]:
-        return self.name, self.num_embeddings, self.embedding_dim, self.features, self.pooling, self.dtype
+    def _identity(self) -> tuple[object, ...]:
+        poolings = tuple(map(self.pooling_of, self.features))
+        return self.name, self.num_embeddings, self.embedding_dim, self.features, poolings, self.dtype
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "features": {feature: self.pooling_of(feature) for feature in self.features}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._set_features(f"table {self.name!r}")
 
     def __hash__(self) -> int:
         return hash(self._identity())

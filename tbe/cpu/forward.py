@@ -1,7 +1,7 @@
 """The lookup: sum each bag's rows in vector registers, asking for later rows ahead of time."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numba import uint64
@@ -15,21 +15,13 @@ from jagged.backend.kernels import claim, cpu_kernel
 from jagged.backend.rows import RowShape
 from jagged.backend.runtime import threads
 from jagged.backend.runtime.memory import CACHE_LINE
-from tbe._batch import Batch
 from tbe._tables.fields import (
-    ADDRESS,
-    BAD_IDS,
-    BAGS,
-    FIRST_BAG,
-    MEAN,
-    PADDING,
-    POOLING,
-    ROWS,
-    START,
-    STRIDE,
-    bag_bounds,
+    ADDRESS, BAGS, FIRST_BAG, MEAN, PADDING, POOLING, ROWS, START, STRIDE, Bags, bag_bounds, report_bad_ids,
 )
-from tbe._tables.plan import Plan
+from tbe._tables.plan import Plan, Runs
+
+# By the output's dtype, whether it is large and whether there are weights: each kernel, and its features.
+Kernels = dict[tuple[np.dtype, bool, bool], list[tuple[Callable[..., None], tuple[int, int]]]]
 
 _ONE = np.float32(1)
 _BYTES_PER_CLAIM = 1 << 18
@@ -42,32 +34,29 @@ def ids_ahead(row_bytes: int) -> int:
 
 
 @functools.cache
-def _kernel(shape: RowShape, table_rows: Format, output: Dense, maximum: bool, weighted: bool) -> Any:
+def _kernel(shape: RowShape, table_rows: Format, output: Dense, maximum: bool, weighted: bool) -> Callable[..., None]:
     row_bytes, itemsize = table_rows.row_bytes(shape.dim), output.itemsize
     new_row, prefetch_row = rows.new_row(shape), rows.prefetch_row(row_bytes)
     add_row, max_row = rows.add_row(shape, table_rows), rows.max_row(shape, table_rows)
     divide_row, store_row = rows.divide_row(shape), rows.store_row(shape, output)
     ahead, ids_per_claim = ids_ahead(row_bytes), _BYTES_PER_CLAIM // max(row_bytes, 64)
 
-    def pool_bags(
-        thread: int, threads: int, first: int, count: int, claims: Array, features: Array, ids: Array,
-        offsets: Array, weights: Array, out: int, status: Array,
-    ) -> None:  # fmt: skip
-        bad = 0
+    def pool_bags(thread: int, threads: int, first: int, count: int, claims: Array, bags: Bags, out: int) -> None:
+        features, ids, offsets, weights = bags.features, bags.ids, bags.offsets, bags.weights
         for turn in range(count):
             # Threads start on different features, so that a table's hot rows stay in one core's cache.
             f = first + (turn + thread * count // threads) % count
             table, limit, padding = features[f, ADDRESS], features[f, ROWS], features[f, PADDING]
-            first_bag, bags, mean = features[f, FIRST_BAG], features[f, BAGS], features[f, POOLING] == MEAN
+            first_bag, samples, mean = features[f, FIRST_BAG], features[f, BAGS], features[f, POOLING] == MEAN
             block, stride = out + features[f, START] * itemsize, features[f, STRIDE] * itemsize
-            size = offsets[first_bag + bags] - offsets[first_bag] + bags
-            chunk = max(1, min(bags, bags * ids_per_claim // max(size, 1)))
+            size = offsets[first_bag + samples] - offsets[first_bag] + samples
+            chunk = max(1, min(samples, samples * ids_per_claim // max(size, 1)))
 
             begin = claim(claims, f) * chunk
-            while begin < bags:
-                for sample in range(begin, min(begin + chunk, bags)):
-                    start, stop = bag_bounds(offsets, first_bag + sample, ids, status)
-                    total, pooled = new_row(), 0
+            while begin < samples:
+                for sample in range(begin, min(begin + chunk, samples)):
+                    start, stop = bag_bounds(bags, first_bag + sample)
+                    total, pooled, bad = new_row(), 0, 0
                     for i in range(start, stop):
                         prefetch_row(table + ids[uint64(min(i + ahead, len(ids) - 1))] * row_bytes)
                         row = ids[uint64(i)]
@@ -83,31 +72,27 @@ def _kernel(shape: RowShape, table_rows: Format, output: Dense, maximum: bool, w
                     if mean and pooled > 1:
                         divide_row(total, np.float32(pooled))
                     store_row(total, block + sample * stride)
+                    if bad:
+                        report_bad_ids(bags, first_bag + sample, bad)
                 begin = claim(claims, f) * chunk
-        if bad:
-            atomic_add(status, BAD_IDS, bad)
 
     return cpu_kernel(pool_bags)
 
 
-def _calls(plan: Plan, dtype: np.dtype, large: bool, weighted: bool) -> list[tuple[Any, tuple[int, int]]]:
-    # An output that no cache would hold is written in whole lines, which saves reading them first.
-    # The atomic claim after a thread's last store makes such stores visible.
-    streamed = large and all(dim * dtype.itemsize % CACHE_LINE == 0 for dim in plan.dims)
-    output = Dense(dtype.name, CACHE_LINE, streamed=True) if streamed else Dense.on("cpu", dtype.name)
-    return [
-        (_kernel(g.shape, g.rows, output, g.maximum, weighted), (g.features.start, len(g.features)))
-        for g in plan.lookups
-    ]
-
-
-def lookup(plan: Plan, batch: Batch, out: Array, status: Array) -> None:
-    """Fill `out`, with one kernel call per thread for each dim."""
-    address = CPU.address(out)
-    variant = (out.dtype, out.nbytes >= _STREAMED_FROM and address % CACHE_LINE == 0, len(batch.weights) > 0)
-    kernels = plan.memo.get(variant) or plan.memo.setdefault(variant, _calls(plan, *variant))
-    features = batch.layout.features
-    claims = np.zeros(len(features), np.int64)
-    arguments = (claims, features, batch.ids, batch.offsets, batch.weights, address, status)
+def lookup(plan: Plan[Runs], known: Kernels, bags: Bags, out: Array) -> None:
+    """Fill `out`, with one kernel call per thread for each kind of table."""
+    address, dtype, weighted = CPU.address(out), out.dtype, len(bags.weights) > 0
+    large = out.nbytes >= _STREAMED_FROM and address % CACHE_LINE == 0
+    kernels = known.get((dtype, large, weighted))
+    if kernels is None:
+        # An output that no cache would hold is written in whole lines, which saves reading them first.
+        # The atomic claim after a thread's last store makes such stores visible.
+        streamed = large and plan.granule * dtype.itemsize % CACHE_LINE == 0
+        output = Dense(dtype.name, CACHE_LINE, streamed=True) if streamed else Dense.on("cpu", dtype.name)
+        kernels = known[dtype, large, weighted] = [
+            (_kernel(g.shape, g.rows, output, g.maximum, weighted), (g.features.start, len(g.features)))
+            for g in plan.lookups
+        ]
+    arguments = (np.zeros(len(bags.features), np.int64), bags, address)
     calls = [(kernel, span + arguments) for kernel, span in kernels]
-    threads.run(calls, threads.threads_for(len(batch.ids) * plan.row_bytes + out.nbytes))
+    threads.run(calls, threads.threads_for(len(bags.ids) * plan.row_bytes + out.nbytes))

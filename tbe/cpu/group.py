@@ -10,9 +10,7 @@ from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import claim, cpu_kernel, inline
 from jagged.backend.runtime import threads
-from tbe._batch import Batch
 from tbe._tables.fields import (
-    BAD_IDS,
     BAD_OFFSETS,
     BAGS,
     COPY,
@@ -25,10 +23,12 @@ from tbe._tables.fields import (
     START,
     STRIDE,
     TRAINED,
+    Bags,
+    report_bad_ids,
     bag_bounds,
     count_ids,
 )
-from tbe._tables.plan import Plan
+from tbe._tables.plan import Layout, Plan
 
 # A segment is what one thread sorts: a table's pairs, or for a table with much of the work, those
 # whose row ends in the bits PART. Either way a row's pairs stay together and in the batch's order.
@@ -75,10 +75,10 @@ def _sort_by_digit(source: Array, target: Array, size: int, shift: int, bits: in
 
 @cpu_kernel
 def _sort_segments(
-    thread: int, threads: int, claims: Array, segments: Array, features: Array, ids: Array, offsets: Array,
-    weights: Array, keys: Array, spare: Array, shift: int, elements: Array, scales: Array, counts: Array,
-    status: Array,
+    thread: int, threads: int, claims: Array, segments: Array, bags: Bags,
+    keys: Array, spare: Array, shift: int, elements: Array, scales: Array, counts: Array,
 ) -> None:  # fmt: skip
+    features, ids, weights, status = bags.features, bags.ids, bags.weights, bags.status
     for turn in range(len(segments)):
         s = (turn + thread * len(segments) // threads) % len(segments)
         if claim(claims, s):
@@ -96,12 +96,12 @@ def _sort_segments(
         if passes % 2:  # so that the last pass fills `keys`
             source, target = target, source
 
-        end, bad = 0, 0
+        end = 0
         for f in range(segments[s, FIRST_FEATURE], segments[s, END_FEATURE]):
             limit, padding, pooling = features[f, ROWS], features[f, PADDING], features[f, POOLING]
             first_bag, first_element, stride = features[f, FIRST_BAG], features[f, START], features[f, STRIDE]
             for sample in range(features[f, BAGS]):
-                start, stop = bag_bounds(offsets, first_bag + sample, ids, status)
+                start, stop = bag_bounds(bags, first_bag + sample)
                 if end + stop - start > room:
                     status[BAD_OFFSETS] = 1
                     break
@@ -110,7 +110,7 @@ def _sort_segments(
                 for i in range(start, stop):
                     row = ids[uint64(i)]
                     if uint64(row) >= uint64(limit):
-                        bad += 1
+                        report_bad_ids(bags, first_bag + sample, int(part == 0))
                         continue
                     source[uint64(end)] = row << shift | (begin + end if len(scales) else element)
                     if len(scales):
@@ -120,8 +120,6 @@ def _sort_segments(
                         scales[begin + end] = weight / np.float32(count)
                     # A pair that is not kept is overwritten by the next.
                     end += (row & part_mask == part) & (row != padding)
-        if bad and part == 0:
-            atomic_add(status, BAD_IDS, bad)
 
         end *= features[segments[s, FIRST_FEATURE], TRAINED]
         segments[s, END] = begin + end
@@ -131,20 +129,17 @@ def _sort_segments(
             source, target = target, source
 
 
-def _whole_tables(plan: Plan) -> tuple[np.ndarray, int, bool]:
-    """One segment per table, the bits of the largest row, and whether any table scales its gradients."""
-    if "segments" not in plan.memo:
-        segments = np.zeros((len(plan.stores), END + 1), np.int64)
-        for t, store in enumerate(plan.stores):
-            bits = (store.table.num_embeddings - 1).bit_length()
-            segments[t, :PART] = t, *plan.first_features[t : t + 2], bits, store.table.embedding_dim
-        scaled = plan.pooled and any(store.table.pooling != "sum" for store in plan.stores)
-        plan.memo["segments"] = segments, int(segments[:, ROW_BITS].max()), scaled
-    return plan.memo["segments"]
+def whole_tables(plan: Plan[Runs]) -> np.ndarray:
+    """One segment per table."""
+    segments = np.zeros((len(plan.stores), END + 1), np.int64)
+    for t, store in enumerate(plan.stores):
+        bits = (store.table.num_embeddings - 1).bit_length()
+        segments[t, :PART] = t, *plan.first_features[t : t + 2], bits, store.table.embedding_dim
+    return segments
 
 
-def _ids_per_table(plan: Plan, batch: Batch) -> list[int]:
-    starts, stops = batch.offsets[batch.layout.bag_spans].tolist()
+def _ids_per_table(plan: Plan[Runs], batch: Bags) -> list[int]:
+    starts, stops = batch.offsets[batch.features[:, FIRST_BAG : BAGS + 1].T.cumsum(0)].tolist()
     # Offsets are not trusted here, and the kernel stays within the room that it is given.
     sizes = [
         stop - start if 0 <= start <= stop <= len(batch.ids) else 0 for start, stop in zip(starts, stops)
@@ -163,13 +158,13 @@ def _split(tables: np.ndarray, sizes: list[int], count: int) -> tuple[np.ndarray
     return segments, np.repeat(sizes, parts).tolist(), first_segments
 
 
-def group_by_row(plan: Plan, batch: Batch, status: Array, split: bool = True) -> Runs:
+def group_by_row(plan: Plan[Runs], tables: np.ndarray, layout: Layout, batch: Bags) -> Runs:
     """Check every id, and sort. Nothing is written to the tables."""
-    tables, row_bits, scaled = _whole_tables(plan)
+    row_bits, scaled = max(tables[:, ROW_BITS].tolist()), plan.scaled
     sizes = _ids_per_table(plan, batch)
     total, largest = sum(sizes), max(sizes)
     count = threads.threads_for(total * _BYTES_PER_ID)
-    if split and largest * count > _UNSPLIT_SHARE * total:
+    if largest * count > _UNSPLIT_SHARE * total:
         segments, sizes, first_segments = _split(tables, sizes, count)
     else:
         segments, first_segments = tables.copy(), list(range(len(tables) + 1))
@@ -177,25 +172,25 @@ def group_by_row(plan: Plan, batch: Batch, status: Array, split: bool = True) ->
     segments[:, BEGIN], segments[:, END] = bounds[:-1], bounds[1:]
     room, count = bounds[-1], min(count, len(segments))
 
-    scaled = scaled or len(batch.weights) > 0 or row_bits + batch.layout.size.bit_length() > 63
-    shift = (room if scaled else batch.layout.size).bit_length()
+    scaled = scaled or len(batch.weights) > 0 or row_bits + layout.size.bit_length() > 63
+    shift = (room if scaled else layout.size).bit_length()
     if row_bits + shift > 63:
         raise ValueError(f"{total} ids are too many for one update of a table of about 2**{row_bits} rows")
     keys, spare = np.empty(room, np.int64), np.empty((count, largest), np.int64)
     elements, scales = np.empty(room * scaled, np.int64), np.empty(room * scaled, np.float32)
     claims, counts = np.zeros(len(segments), np.int64), np.empty((count, 1 << _DIGIT_BITS), np.uint32)
-    inputs = (claims, segments, batch.layout.features, batch.ids, batch.offsets, batch.weights)
-    threads.run([(_sort_segments, (*inputs, keys, spare, shift, elements, scales, counts, status))], count)
+    inputs = (claims, segments, batch)
+    threads.run([(_sort_segments, (*inputs, keys, spare, shift, elements, scales, counts))], count)
     return Runs(segments, first_segments, keys, shift, elements, scales)
 
 
-def renumber(plan: Plan, runs: Runs) -> tuple[Runs, list[np.ndarray]]:
+def renumber(runs: Runs) -> tuple[Runs, list[np.ndarray]]:
     """Replace each row by its rank among its table's rows in the batch, and list those rows."""
     distinct = []
-    for begin, end in runs.segments[:, BEGIN:].tolist():
-        keys = runs.keys[begin:end]
-        rows = keys >> runs.shift
-        is_first = np.diff(rows, prepend=-1) != 0
-        distinct.append(rows[is_first])
-        keys += (is_first.cumsum() - 1 - rows) << runs.shift
+    for first, end in itertools.pairwise(runs.first_segments):
+        parts = [runs.keys[begin:stop] for begin, stop in runs.segments[first:end, BEGIN:].tolist()]
+        distinct.append(np.unique(np.concatenate(parts) >> runs.shift))
+        for keys in parts:
+            rows = keys >> runs.shift
+            keys += (np.searchsorted(distinct[-1], rows) - rows) << runs.shift
     return runs, distinct

@@ -13,26 +13,24 @@ from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import claim, cpu_kernel
 from jagged.backend.runtime import threads
-from optim._compiler import fusion as _fusion
-from optim._compiler.fusion import RowStep
-from tbe._batch import Batch
-from tbe._step import Step
-from tbe._tables.plan import Plan
+from jagged.backend.runtime.commit import Commit
+from optim import internal as rules
+from tbe._tables.fields import Bags
+from tbe._tables.plan import Plan, Step
 from tbe.cpu.forward import ids_ahead
 from tbe.cpu.group import BEGIN, END, PART, PART_BITS, TABLE, Runs
-
-STOPS_ITSELF = False  # the host looks at the status before anything is written
 
 _ONE = np.float32(1)
 _BYTES_PER_CLAIM = 1 << 18
 
 
 @functools.cache
-def _kernel(how: RowStep, gradient_dtype: np.dtype, clamped: bool) -> Any:
+def _kernel(how: rules.RowStep, gradient_dtype: np.dtype, clamped: bool) -> Callable[..., None]:
     gradients = Dense.on("cpu", gradient_dtype.name)
     shape, itemsize = how.shape, gradients.itemsize
     new_row, add_gradient = rows.new_row(shape), rows.add_gradient(shape, gradients, clamped)
-    step_row, prefetch_step = _fusion.step_row(how), _fusion.prefetch_step(how)
+    load_step = rules.load_step(how)
+    step_row, prefetch_step = rules.step_row(how), rules.prefetch_step(how)
     prefetch_gradient = rows.prefetch_row(gradients.row_bytes(shape.dim))
     ahead = ids_ahead(4 * shape.dim) // 2  # each id brings a row and a gradient
     chunk = _BYTES_PER_CLAIM // max(4 * shape.dim, 64)
@@ -40,11 +38,11 @@ def _kernel(how: RowStep, gradient_dtype: np.dtype, clamped: bool) -> Any:
     def step_runs(
         thread: int, threads: int, first: int, count: int, claims: Array, segments: Array, keys: Array,
         shift: int, elements: Array, scales: Array, tables: Array, step: int, limit: float, gradient: int,
-        numbers: Any,
+        numbers: tuple[np.float32, ...],
     ) -> None:  # fmt: skip
         shift &= 63
         mask = (1 << shift) - 1
-        for turn in range(count):
+        for turn in range(count if threads else 0):
             s = first + (turn + thread * count // threads) % count
             table, begin, end = tables[segments[s, TABLE]], segments[s, BEGIN], segments[s, END]
             # The parts of a split table hold neighbouring rows. In step, they would fight over cache lines.
@@ -68,27 +66,19 @@ def _kernel(how: RowStep, gradient_dtype: np.dtype, clamped: bool) -> Any:
                         prefetch_gradient(gradient + later_source * itemsize)
                         add_gradient(total, gradient + source * itemsize, scale, limit)
                         i += 1
-                    step_row(total, table, row, step, numbers)
+                    step_row(total, load_step(table, row), table, row, step, numbers)
                 claimed = claim(claims, s)
 
     return cpu_kernel(step_runs)
 
 
-def prepare_update(plan: Plan, batch: Batch, runs: Runs, step: Step) -> Callable[[], None]:
-    """Compile what is missing, and return the function that writes."""
+def add_step(commit: Commit, plan: Plan[Runs], bags: Bags, runs: Runs, step: Step) -> None:
     claims = np.zeros(len(runs.segments), np.int64)
     pairs = (claims, runs.segments, runs.keys, runs.shift, runs.elements, runs.scales)
     calls = []
-    for group, how, numbers, gradient in step.groups:
+    for group, how, t, numbers, gradient in step.groups:
         kernel = _kernel(how, gradient.dtype, step.limit is not None)
         first, end = runs.first_segments[group.tables.start], runs.first_segments[group.tables.stop]
-        arguments = (*pairs, step.tables, step.number, step.limit or 0.0, CPU.address(gradient), numbers)
-        if not kernel.overloads:
-            kernel(0, 1, 0, 0, *arguments)  # no segments: this only compiles
-        calls.append((kernel, (first, end - first, *arguments)))
-    count = threads.threads_for(2 * len(batch.ids) * plan.row_bytes)
-
-    def write(keep_alive: Step = step) -> None:
-        threads.run(calls, count)
-
-    return write
+        calls.append((kernel, (first, end - first, *pairs, step.tables, t, step.limit or 0.0, CPU.address(gradient), numbers)))
+    commit.kept.append(step)
+    threads.run(calls, threads.threads_for(2 * len(bags.ids) * plan.row_bytes), commit)

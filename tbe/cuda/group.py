@@ -1,119 +1,102 @@
-"""Grouping by row: number the rows of all tables in one range, then one stable sort."""
+"""Grouping by row: number the rows of all tables in one range, pack each with its source, and sort once."""
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from jagged.backend.compiler.primitives import atomic_add
-from jagged.backend.devices import to_host
+from jagged.backend.devices import Device
 from jagged.backend.dtypes import FLOAT32, INT64, Array
 from jagged.backend.kernels import item_kernel, lanes_for
-from tbe._batch import Batch
 from tbe._tables.fields import (
-    BAD_IDS,
-    BAGS,
-    COPY,
-    FIRST_BAG,
-    MAX,
-    MEAN,
-    PADDING,
-    POOLING,
-    ROWS,
-    START,
-    STRIDE,
-    TABLE,
-    TRAINED,
-    bag_bounds,
-    count_ids,
+    BAGS, COPY, DIM, FIRST_BAG, MAX, MEAN, PADDING, POOLING, ROWS, START, STRIDE, TABLE, TRAINED, Bags,
+    bag_bounds, count_ids, report_bad_ids,
 )
-from tbe._tables.plan import Plan
+from tbe._tables.plan import Layout, Plan
 
-FIRST_KEY, DIM = range(2)  # what is kept about each table
 _ONE = np.float32(1)
 
 
-class Runs(NamedTuple):
-    """Sorted by key, which is the table's first key plus the row. Skipped ids sort last."""
+class Numbering(NamedTuple):
+    """A row's key is its table's first key plus the row. The last of these is the key of skipped ids."""
 
-    first_keys: list[int]  # of each table, then the key of skipped ids
-    tables: Array
+    first_keys: list[int]
+    on_device: Array
+
+
+class Pairs(NamedTuple):
+    """Each id as `key << shift | source`. The source is the element where the id's gradient begins.
+
+    Where gradients are scaled, it is the id's place instead, and leads to that element and the scale. Those
+    are `elements[2 * place]` and `scales[4 * place + 2]`: views of one array, so that one read brings both.
+    """
+
     keys: Array
-    elements: Array  # where each id's gradient begins
+    shift: int
+    elements: Array
     scales: Array
+
+
+class Runs(NamedTuple):
+    pairs: Pairs  # sorted, and ending with at least one skipped id
+    numbering: Numbering
 
 
 @item_kernel
 def _linearize(
-    item: int, lane: int, lanes: int, samples: int, features: Array, tables: Array, ids: Array,
-    offsets: Array, weights: Array, keys: Array, elements: Array, scales: Array, status: Array,
-) -> None:  # fmt: skip
+    item: int, lane: int, lanes: int, samples: int, bags: Bags, first_keys: Array, pairs: Pairs
+) -> None:
+    features, ids = bags.features, bags.ids
     # Offsets that fall back anywhere, even in a key that no table reads, would make bags overlap.
-    for bag in range(item * lanes + lane, len(offsets) - 1, len(features) * samples * lanes):
-        bag_bounds(offsets, bag, ids, status)
+    for bag in range(item * lanes + lane, len(bags.offsets) - 1, len(features) * samples * lanes):
+        bag_bounds(bags, bag)
 
     f, sample = item // samples, item % samples
     if sample >= features[f, BAGS]:
         return
-    limit, padding, pooling, table = (
-        features[f, ROWS],
-        features[f, PADDING],
-        features[f, POOLING],
-        features[f, TABLE],
-    )
-    start, stop = bag_bounds(offsets, features[f, FIRST_BAG] + sample, ids, status)
-    element = features[f, START] + sample * features[f, STRIDE]
+    limit, padding, pooling = features[f, ROWS], features[f, PADDING], features[f, POOLING]
+    bag, element = features[f, FIRST_BAG] + sample, features[f, START] + sample * features[f, STRIDE]
+    first_key, first_place = first_keys[features[f, TABLE]], features[f, COPY] * len(ids)
+    start, stop = bag_bounds(bags, bag)
     count = count_ids(ids, start, stop, limit, padding) if pooling == MEAN else 1
     for i in range(start + lane, stop, lanes):
-        row, slot = int(ids[i]), features[f, COPY] * len(ids) + i
+        row, place = int(ids[i]), first_place + i
         if not 0 <= row < limit:
-            atomic_add(status, BAD_IDS, 1)
+            report_bad_ids(bags, bag, 1)
         elif row != padding and features[f, TRAINED]:
-            keys[slot] = tables[table, FIRST_KEY] + row
-            elements[slot] = slot * tables[table, DIM] if pooling == MAX else element
-            scales[slot] = (weights[i] if len(weights) else _ONE) / np.float32(count)
+            pairs.keys[place] = (first_key + row) << pairs.shift | (place if len(pairs.scales) else element)
+            if len(pairs.scales):
+                pairs.elements[2 * place] = place * features[f, DIM] if pooling == MAX else element
+                weight = bags.weights[i] if len(bags.weights) else _ONE
+                pairs.scales[4 * place + 2] = weight / np.float32(count)
 
 
-@item_kernel
-def _arrange(
-    item: int, lane: int, lanes: int, order: Array, before: tuple[Array, ...], after: tuple[Array, ...]
-) -> None:
-    slot = order[item]
-    after[0][item], after[1][item], after[2][item] = before[0][slot], before[1][slot], before[2][slot]
+def group_by_row(plan: Plan[Runs], numbering: Numbering, layout: Layout, bags: Bags) -> Runs:
+    """Nothing is read back."""
+    device, places, skipped = plan.device, plan.copies * len(bags.ids), numbering.first_keys[-1]
+    scaled = plan.scaled or len(bags.weights) > 0 or skipped.bit_length() + layout.size.bit_length() > 63
+    shift = (places if scaled else layout.size).bit_length()
+    if skipped.bit_length() + shift > 63:
+        raise ValueError(f"{places} ids are too many for one update of tables of {skipped} rows in all")
+    details = device.rows((2 * places * scaled,), INT64)
+    pairs = Pairs(device.rows((places + 1,), INT64), shift, details, details.view(FLOAT32))
+    pairs.keys.fill(skipped << shift)
+    items, lanes = len(bags.features) * layout.samples, lanes_for(len(bags.ids) / len(bags.offsets))
+    device.launch(_linearize, items, layout.samples, bags, numbering.on_device, pairs, lanes=lanes)
+    pairs.keys.sort()  # equal pairs are interchangeable, so the order of every sum is fixed
+    return Runs(pairs, numbering)
 
 
-def _describe(plan: Plan, first_keys: list[int]) -> Array:
-    dims = [store.table.embedding_dim for store in plan.stores]
-    return plan.device.put(np.array(list(zip(first_keys, dims)), INT64))
-
-
-def group_by_row(plan: Plan, batch: Batch, status: Array, split: bool = True) -> Runs:
-    """Check every id, and sort. Nothing is written to the tables, or read back."""
-    device, xp, layout = plan.device, plan.device.xp, batch.layout
-    if "keys" not in plan.memo:
-        first_keys = [0, *itertools.accumulate(store.table.num_embeddings for store in plan.stores)]
-        plan.memo["keys"] = first_keys, _describe(plan, first_keys)
-    first_keys, tables = plan.memo["keys"]
-    slots, skipped = plan.copies * len(batch.ids), first_keys[-1]
-    dtypes = (np.uint32 if skipped < 2**32 else INT64, INT64, FLOAT32)  # narrow keys halve the radix passes
-
-    before = (xp.full(slots, skipped, dtypes[0]), xp.empty(slots, INT64), xp.empty(slots, FLOAT32))
-    arguments = (layout.samples, layout.device_features, tables, batch.ids, batch.offsets, batch.weights)
-    lanes = lanes_for(len(batch.ids) / len(batch.offsets))
-    device.launch(_linearize, len(layout.features) * layout.samples, *arguments, *before, status, lanes=lanes)
-    after = tuple(xp.empty(slots, dtype) for dtype in dtypes)
-    if slots:
-        device.launch(_arrange, slots, xp.argsort(before[0]), before, after)
-    return Runs(first_keys, tables, *after)
-
-
-def renumber(plan: Plan, runs: Runs) -> tuple[Runs, list[np.ndarray]]:
-    """Replace each row by its rank among its table's rows in the batch, and list those rows."""
-    keys = to_host(runs.keys).astype(INT64)
-    is_first = np.diff(keys, prepend=-1) != 0
-    distinct = keys[is_first]
-    first_ranks = np.searchsorted(distinct, runs.first_keys).tolist()
-    spans = itertools.pairwise(first_ranks)
-    rows = [distinct[begin:end] - first_key for (begin, end), first_key in zip(spans, runs.first_keys)]
-    ranks = plan.device.put((is_first.cumsum() - 1).astype(runs.keys.dtype))
-    return Runs(first_ranks, _describe(plan, first_ranks), ranks, runs.elements, runs.scales), rows
+def renumber(device: Device, runs: Runs, read: Callable[[Array], list[int]]) -> tuple[Runs, list[Array]]:
+    """The one read is of how many rows each table has in the batch."""
+    xp, (pairs, numbering) = device.xp, runs
+    keys = pairs.keys >> pairs.shift
+    ranks = xp.concatenate([xp.zeros(1, INT64), xp.cumsum(keys[1:] != keys[:-1], dtype=INT64)])
+    first_ranks = ranks[xp.searchsorted(keys, numbering.on_device)]
+    on_host = read(first_ranks)
+    distinct = keys[xp.searchsorted(ranks, xp.arange(on_host[-1], dtype=INT64))]
+    spans = zip(itertools.pairwise(on_host), numbering.first_keys)
+    rows = [distinct[begin:end] - first_key for (begin, end), first_key in spans]
+    renumbered = pairs._replace(keys=pairs.keys + ((ranks - keys) << pairs.shift))
+    return Runs(renumbered, Numbering(on_host, first_ranks)), rows

@@ -1,7 +1,7 @@
 """Which ways of cutting a table give the results of the whole table."""
 
 from optim import Optimizer
-from optim._compiler.tracing import trace
+from optim.internal import trace
 from tbe._tables.table import Table
 
 
@@ -17,7 +17,7 @@ def cut(size: int, ranks: int) -> list[range]:
 
 def _is_element_wise(optimizer: Optimizer, step: int, dim: int, ranks: int) -> bool:
     whole = trace(optimizer, step, dim)
-    if not all(whole.program.per_element) or any(node[0] == "sum" for node in whole.program.nodes):
+    if not whole.program.is_element_wise:
         return False
     # A rule can also see the row's length.
     return all(trace(optimizer, step, width) == whole for width in set(map(len, cut(dim, ranks))) - {0, dim})

@@ -19,8 +19,7 @@ from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array, dtype_named
 from jagged.backend.runtime.memory import require_memory
 from optim import Optimizer
-from optim._compiler.state import zero_state
-from tbe._bags import EmbeddingBagCollection
+from optim.internal import zero_state
 from tbe._checkpoint.collection import (
     _numbered,
     describe_table,
@@ -30,9 +29,8 @@ from tbe._checkpoint.collection import (
     restore_table,
 )
 from tbe._checkpoint.optimizers import describe_optimizers, restore_optimizers
-from tbe._collection import Settings
-from tbe._tables.store import Store
-from tbe._trainable import checked_tables
+from tbe._tables.store import Contents, Settings, Store
+from tbe._tables.schema import checked_tables
 from tbe.distributed._planner import Entry, Shard, ShardingPlan, requested_kinds
 
 _MANIFEST = "manifest.json"
@@ -196,7 +194,7 @@ class Checkpoint:
         """The weights and state of that part of a table, from whichever files hold some of it."""
         (table, optimizer), shape = entry, (len(wanted.rows), len(wanted.columns))
         weights = device.rows(shape, dtype_named(table.dtype), zeroed=True)
-        state = zero_state({} if optimizer is None else optimizer.state, *shape, device)
+        state = zero_state({} if optimizer is None else optimizer.state, shape, device)
         tensors = named_tensors(table.name, weights, state)
         for saved in self._shards[table.name]:
             if _overlap(saved.rows, wanted.rows) and _overlap(saved.columns, wanted.columns):
@@ -215,7 +213,7 @@ class Checkpoint:
 
 def load_whole(
     folder: FilePath, device: Device, classes: Sequence[type[Optimizer]]
-) -> EmbeddingBagCollection:
+) -> Contents:
     """What `tbe.load` makes of a folder."""
     checkpoint, stores = Checkpoint(folder, classes), []
     if device is CPU:
@@ -223,4 +221,4 @@ def load_whole(
     for entry in checkpoint.entries:
         weights, state = checkpoint.read(entry, Shard(0, *entry.whole), device)
         stores.append(Store(entry.table, weights, entry.optimizer, state))
-    return EmbeddingBagCollection._from_stores(stores, device, checkpoint.settings, checkpoint.step)
+    return Contents(stores, True, checkpoint.settings, checkpoint.step)

@@ -8,12 +8,12 @@ import numpy as np
 
 from jagged import KeyedJaggedTensor
 from jagged._ops.bucketize import block_bucketize
-from jagged.backend.devices import CPU
+from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH
-from tbe._bags import _stored_positions
-from tbe._batch import Batch, prepare
-from tbe._bounds import describe_bad_id
-from tbe._tables.plan import Plan
+from jagged.internal import BatchView, as_batch, trusted_batch, view_of
+from tbe._engine.bounds import describe_bad_id
+from tbe._engine.calls import kernel_arrays
+from tbe._tables.schema import Schema
 from tbe.distributed._ranks import Ranks
 from tbe.distributed._routes import Routes
 
@@ -42,42 +42,51 @@ def _bucketize(bags: _Bags, block: int, shards: int) -> tuple[list[_Bags], Any]:
     return [_Bags(*part) for part in parts], out.unbucketize_permute
 
 
+def _stored_positions(batch: KeyedJaggedTensor) -> np.ndarray:
+    """For each id of the expanded batch, where it is stored in `batch`."""
+    layout = {"stride_per_key": batch.stride_per_key(), "inverse_indices": batch.inverse_indices()}
+    places = np.arange(len(batch.values()), dtype=INT32)
+    return KeyedJaggedTensor(batch.keys(), places, offsets=batch.offsets(), **layout).expand().values()
+
+
 class Outgoing:
     """A checked batch, copied into the order in which it is sent: by rank, then slot, then sample."""
 
-    def __init__(self, routes: Routes, outline: Plan, batch: Any, bounds_check: str) -> None:
-        prepared = prepare(outline, batch)
-        self.samples, self.weighted = prepared.layout.samples, batch._weights is not None
-        self.size, self.checked = len(prepared.ids), prepared
+    def __init__(self, routes: Routes, batch: KeyedJaggedTensor, bounds_check: str) -> None:
+        schema, view = routes.schema, view_of(batch.expand())
+        ids, weights = kernel_arrays(schema, view)
+        view = view._replace(values=ids, weights=np.zeros(0, FLOAT32) if weights is None else weights)
+        self.samples, self.weighted = schema.samples(view.keys, view.strides), weights is not None
+        self.size = len(ids)
         self.skipped, self.complaint = 0, ""
         self.divisors: dict[int, np.ndarray] = {}  # of row-sharded means, by output
         self._origins: list[Any] = []  # by output: where in the batch each id that is sent came from
         self.stored = None  # where each id is stored, if the batch shares bags among samples
-        if self.weighted and batch._inverse_indices is not None:
-            self.stored = _stored_positions(batch), len(batch._values)
+        if self.weighted and batch.inverse_indices_or_none() is not None:
+            self.stored = _stored_positions(batch), len(batch.values())
 
-        parts = self._cut(routes, outline, prepared)
+        parts = self._cut(routes, view)
         if self.skipped and bounds_check != "ignore":
-            self.complaint = describe_bad_id(outline, prepared.source)
+            self.complaint = describe_bad_id(schema, view)
             if bounds_check == "raise":
                 raise IndexError(self.complaint)
 
         sent = [[parts[slot.output][slot.part] for slot in slots] for slots in routes.slots]
         self.counts = [[len(bags.ids) for bags in of_rank] for of_rank in sent]
         lengths, ids, weights = zip(*itertools.chain(*sent))
-        wide = prepared.ids.dtype == INT64 and any(len(shards[0].rows) > 2**31 for shards in routes.shards)
+        wide = view.values.dtype == INT64 and any(len(shards[0].rows) > 2**31 for shards in routes.shards)
         self.lengths = np.concatenate(lengths, dtype=INT32)
         self.ids = np.concatenate(ids, dtype=INT64 if wide else INT32)
         self.weights = np.concatenate(weights)
 
-    def _cut(self, routes: Routes, outline: Plan, batch: Batch) -> list[list[_Bags]]:
+    def _cut(self, routes: Routes, batch: BatchView) -> list[list[_Bags]]:
         """For each output, the bags of each of its shards, without padding and bad ids."""
-        source, parts = batch.source, []
-        positions, first_bags = outline.positions(source._keys), source._key_bags()
+        parts = []
+        positions, first_bags = routes.schema.positions(batch.keys), [0, *itertools.accumulate(batch.strides)]
         all_lengths = batch.offsets[1:] - batch.offsets[:-1]
-        unsigned = batch.ids.view(f"u{batch.ids.itemsize}")  # so that one comparison finds negative ids too
-        largest = np.iinfo(batch.ids.dtype).max
-        for index, (_, feature, table) in enumerate(routes.outputs):
+        unsigned = batch.values.view(f"u{batch.values.itemsize}")  # so that one comparison finds negative ids too
+        largest = np.iinfo(batch.values.dtype).max
+        for index, (_, feature, table, _) in enumerate(routes.outputs):
             first = first_bags[positions[feature]]
             offsets = batch.offsets[first : first + self.samples + 1]
             lengths, last_row = (
@@ -89,10 +98,10 @@ class Outgoing:
                 keep = unsigned[kept] <= last_row
                 self.skipped += len(keep) - int(np.count_nonzero(keep))
                 if table.padding_idx is not None:
-                    keep &= batch.ids[kept] != table.padding_idx
+                    keep &= batch.values[kept] != table.padding_idx
                 kept = kept.start + np.flatnonzero(keep)
                 lengths = np.diff(np.searchsorted(kept, offsets))
-            bags = _Bags(lengths, batch.ids[kept], batch.weights[kept] if self.weighted else batch.weights)
+            bags = _Bags(lengths, batch.values[kept], batch.weights[kept] if self.weighted else batch.weights)
 
             shards, moved = routes.shards[index], None
             if routes.by_row[index]:
@@ -131,7 +140,7 @@ class DistributedBatch:
     def __init__(self, ranks: Ranks, routes: Routes, serial: int, outgoing: Outgoing | Exception) -> None:
         self._ranks, self._routes, self._serial = ranks, routes, serial
         self._error = outgoing if isinstance(outgoing, Exception) else None
-        self._prepared: Batch | None = None  # the joined batch, once it is on the shards' device
+        self._prepared: KeyedJaggedTensor | None = None  # the joined batch, once it is on the shards' device
         header = np.zeros((ranks.size, _COUNTS + routes.most_slots), INT64)
         if isinstance(outgoing, Exception):
             header[:, _FAILED] = 1
@@ -189,10 +198,10 @@ class DistributedBatch:
         ranks.start(np.concatenate([values[:0], *by_sender]), sent, returned, got).Wait()
         return out.put_back(self._routes, returned)
 
-    def _joined(self, plan: Plan) -> Batch:
+    def _joined(self, keys: tuple[str, ...], device: Device) -> KeyedJaggedTensor:
         """The samples of all ranks, in the order of the ranks, for this rank's shards."""
         if self._prepared is None:
-            (lengths, ids, *weights), slots = self._received, len(plan.keys)
+            (lengths, ids, *weights), slots = self._received, len(keys)
             if max(len(ids), len(lengths)) > MAX_BATCH:
                 raise ValueError(
                     f"the joined batch has {len(ids)} ids in {len(lengths)} bags; the limit is {MAX_BATCH}"
@@ -203,8 +212,8 @@ class DistributedBatch:
                 np.hstack([block.reshape(slots, n) for block, n in blocks]), dtype=INT32, out=offsets[1:]
             )
             arrays = (self._by_slot(ids), self._by_slot(weights[0]) if weights else None, offsets)
-            joined = KeyedJaggedTensor._trusted(plan.keys, *arrays, [sum(self._samples)] * slots, CPU)
-            self._prepared, self._received = prepare(plan, joined, every_key=True), []
+            joined = trusted_batch(keys, [sum(self._samples)] * slots, *arrays, CPU)
+            self._prepared, self._received = joined.to(device), []
         return self._prepared
 
     def __repr__(self) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,15 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jagged import KeyedJaggedTensor
+from jagged.backend.caller import warn
 from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import FLOAT32, ROW_ITEMSIZES, Array, dtype_named
-from optim._compiler.tracing import trace
-from tbe import _engine, _per_id
-from tbe._bags import EmbeddingBagCollection
-from tbe._batch import Batch
-from tbe._collection import Settings
-from tbe._gradients import Gradients
-from tbe._tables.store import Store
+from jagged.backend.runtime.commit import Commit
+from jagged.internal import as_batch, view_of
+from optim.internal import trace
+from tbe._collections.gradients import Gradients
+from tbe._engine.calls import checked_limit, flat_gradient
+from tbe._engine.engine import Engine
+from tbe._tables.store import Contents, Settings, Store
 from tbe.distributed._exactness import why_inexact
 from tbe.distributed._input import DistributedBatch, Outgoing
 from tbe.distributed._output import OutputDist
@@ -36,12 +36,6 @@ class Stage(NamedTuple):
     bytes_sent: int  # to other ranks
 
 
-def _outline(entries: Sequence[Entry], device: Device) -> EmbeddingBagCollection:
-    """The whole collection without its rows: it checks arguments, and never runs a kernel."""
-    stores = [Store(t, device.rows((1, t.embedding_dim), dtype_named(t.dtype)), o) for t, o in entries]
-    return EmbeddingBagCollection._from_stores(stores, device, Settings())
-
-
 class Pipeline:
     """Every method but `input_dist` is entered through `begin`, on all ranks."""
 
@@ -57,11 +51,10 @@ class Pipeline:
         step: int,
     ) -> None:
         self.ranks, self.entries, self.plan, self.routes = ranks, entries, plan, routes
-        self.device, self.settings, self.step = device, settings, step
-        self.outline, self._host_outline = _outline(entries, device), _outline(entries, CPU)
+        self.device, self.settings = device, settings
         # Senders have checked every id, so the shards never wait for a device to report on them.
         unchecked = Settings("float32", "ignore", settings.stochastic_rounding, settings.seed)
-        self.local = EmbeddingBagCollection._from_stores(stores, device, unchecked) if stores else None
+        self.local = Engine(Contents(stores, True, unchecked, step), device)
         self.skipped = 0
         self.stages = dict.fromkeys(_STAGES, Stage(0.0, 0))
         self._output = OutputDist(ranks, routes)
@@ -77,9 +70,10 @@ class Pipeline:
     def _start(self, batch: Any) -> DistributedBatch:
         outgoing: Outgoing | Exception
         try:
-            if isinstance(batch, KeyedJaggedTensor) and batch._device is self.device:
-                batch = batch.to(CPU)
-            outgoing = Outgoing(self.routes, self._host_outline._plan, batch, self.settings.bounds_check)
+            batch = as_batch(batch, self.routes.schema.features)
+            if view_of(batch).device not in (CPU, self.device):
+                raise ValueError("the batch is on cuda and the tables on the cpu; use batch.to('cpu')")
+            outgoing = Outgoing(self.routes, batch.to(CPU), self.settings.bounds_check)
         except Exception as error:  # the other ranks hear of it with the sizes
             outgoing = error
         self._started += 1
@@ -123,25 +117,28 @@ class Pipeline:
             complaints = enumerate(self.ranks.gather(batch._outgoing.complaint))
             first = next(f"rank {rank}: {text}" for rank, text in complaints if text)
             with self.ranks.together():  # one rank's filters may turn it into an error
-                warnings.warn(f"skipped {batch._skipped} bad id(s); {first}", RuntimeWarning, stacklevel=3)
+                warn(f"skipped {batch._skipped} bad id(s); {first}")
         self._lap("input_dist", sent)
         return batch
 
-    def _joined(self, batch: DistributedBatch, local: EmbeddingBagCollection, stage: str) -> Batch:
+    @property
+    def step(self) -> int:
+        return self.local.now.step
+
+    def _joined(self, batch: DistributedBatch, stage: str) -> KeyedJaggedTensor:
         self._lap(stage)
-        joined = batch._joined(local._plan)
+        joined = batch._joined(self.local.now.plan.schema.keys, self.device)
         self._lap("input_dist")
         return joined
 
     def lookup(self, batch: DistributedBatch) -> Array:
-        local, dtype = self.local, dtype_named(self.settings.output_dtype)
+        dtype = dtype_named(self.settings.output_dtype)
         computed = FLOAT32 if self.routes.sums else dtype
         with self.ranks.together():
             pooled = self._output.joined(batch._samples, computed)
-            if local is not None:
-                joined = self._joined(batch, local, "lookup")
+            if self.local.now.stores:
                 into = pooled if self.device is CPU else None
-                pooled = to_host(_engine.lookup(local._plan, joined, local._bounds, computed, into))
+                pooled = to_host(self.local.pool(self._joined(batch, "lookup"), None, computed, into).values())
             self._lap("lookup")
         out = self.device.put(self._output.forward(pooled, batch._samples, batch._outgoing.divisors, dtype))
         self.skipped += batch._skipped
@@ -178,8 +175,9 @@ class Pipeline:
         """The gradient of this rank's shards for all samples, and the checked `max_gradient`."""
         outgoing, error, rules, facts = batch._outgoing, None, 0, (0, 0)
         try:
-            limit = _engine.checked_limit(max_gradient)
-            gradient = to_host(self.outline._flat_gradient(outgoing.checked, grad))
+            schema = self.routes.schema
+            limit = checked_limit(max_gradient)
+            gradient = to_host(flat_gradient(schema, self.device, [outgoing.samples] * len(schema.keys), grad))
             rules = self._checked_rules() if steps else 0
             bits = -1 if limit is None else int(np.float32(abs(limit)).view(np.int32))
             facts = bits, _DTYPES.index(gradient.dtype.name)
@@ -194,73 +192,60 @@ class Pipeline:
         self._lap("gradient_dist", self._output.sent)
         return joined, limit
 
-    def _on_device(self, gradient: np.ndarray) -> Array:
-        # A transfer may still be reading its source when the next call fills that buffer again.
-        return gradient if self.device is CPU else self.device.put(gradient.copy())
-
-    @contextlib.contextmanager
-    def _stepping(self) -> Iterator[Callable[[], None]]:
-        """The block calls `commit` between all that can fail and its first write, if it has shards."""
+    def _step(self, take: Callable[[Callable[[Commit], None]], None]) -> None:
+        """`take(finish)` is the engine's step. All ranks agree between what can fail and the first write."""
         agreed = False
 
-        def commit(error: Exception | None = None) -> None:
+        def finish(commit: Commit) -> None:
             nonlocal agreed
-            if not agreed:
-                agreed = True
-                self.ranks.agree(error)
-                self.step += 1
+            agreed = True
+            self.ranks.agree(None)
+            commit.run()
 
         try:
-            yield commit
+            take(finish)
         except Exception as error:
-            commit(error)
+            if not agreed:
+                self.ranks.agree(error)
             raise
-        commit()
         self._lap("update")
 
     def update(self, batch: DistributedBatch, gradient: np.ndarray, limit: float | None) -> None:
-        local, step, stochastic = self.local, self.step + 1, self.settings.stochastic_rounding
-        with self._stepping() as commit:
-            if local is not None:
-                joined, gradient = self._joined(batch, local, "update"), self._on_device(gradient)
-                _engine.update(local._plan, joined, local._bounds, gradient, limit, step, stochastic, commit)
+        local = self.local
+        if local.now.stores:
+            self._step(lambda finish: local.update(self._joined(batch, "update"), self.device.put(gradient), limit, finish))
+        else:
+            self._step(lambda finish: local.apply({}, finish))
         self.skipped += batch._skipped
 
     def gradients(self, batch: DistributedBatch, gradient: np.ndarray, limit: float | None) -> Gradients:
         found = Gradients()
         with self.ranks.together():
-            if self.local is not None:
-                plan, joined = self.local._plan, self._joined(batch, self.local, "update")
-                found |= _engine.gradients(plan, joined, self.local._bounds, self._on_device(gradient), limit)
+            if self.local.now.stores:
+                found |= self.local.gradients(self._joined(batch, "update"), self.device.put(gradient), limit)
         self.skipped += batch._skipped
         self._lap("update")
         return Gradients({t.name: found[t.name] for t, _ in self.entries if t.name in found})
 
     def apply(self, gradients: Any) -> None:
-        error, rules, writes = None, 0, []
+        error, rules = None, 0
         try:
             rules = self._checked_rules()
-            for name, gradient in self.outline._by_name(gradients).items():
-                if self.local is None or name not in self.local._stores:
+            for table in gradients if isinstance(gradients, dict) else ():
+                name = getattr(table, "name", table)
+                if name in self.plan.shards and name not in self.local.now.stores:
                     raise ValueError(f"this rank holds no shard of table {name!r}")
-                self.local._step = self.step
-                writes.append(self.local._prepare_step(self.local._stores[name], gradient))
         except Exception as caught:
             error = caught
         self._agree_on_step(error, rules)
-        self.step += 1
-        for write in writes:
-            write()
-        self._lap("update")
+        self._step(lambda finish: self.local.apply(gradients, finish))
 
     def weight_gradients(self, batch: DistributedBatch, gradient: np.ndarray) -> Array:
         outgoing, found = batch._outgoing, np.zeros(0, FLOAT32)
         with self.ranks.together():
             if not outgoing.weighted and (outgoing.size or not batch._weighted):
                 raise ValueError("the batch has no per-sample weights to take a gradient for")
-            if self.local is not None:
-                plan, joined = self.local._plan, self._joined(batch, self.local, "update")
-                status = self.local._bounds.new_status(plan, joined)
-                found = to_host(_per_id.weight_gradients(plan, joined, self._on_device(gradient), status))
+            if self.local.now.stores:
+                found = to_host(self.local.weight_gradients(self._joined(batch, "update"), self.device.put(gradient)))
         self.skipped += batch._skipped
         return self.device.put(batch._send_back(found))

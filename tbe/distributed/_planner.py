@@ -10,8 +10,9 @@ from jagged._arguments import as_size
 from jagged.backend.dtypes import ROW_ITEMSIZES, row_dtype_name
 from jagged.backend.runtime.memory import format_bytes
 from optim import SGD, Optimizer
+from optim.internal import is_built_in
 from tbe._tables.table import Table, check_optimizer
-from tbe._trainable import checked_tables
+from tbe._tables.schema import checked_tables
 from tbe.distributed._exactness import cut, why_inexact
 
 _KINDS = ("auto", "table", "row", "column")
@@ -99,7 +100,7 @@ def _best_cut(entry: Entry, ranks: int) -> str | None:
     """Columns move 1 / ranks of the pooled bytes that rows do, but only some rules allow them."""
     table, optimizer = entry
     # A user's rule might look at whole rows at some later step.
-    known = optimizer is None or type(optimizer).__module__.startswith("optim._")
+    known = optimizer is None or is_built_in(optimizer)
     by_column = known and not why_inexact(table, optimizer, "column", ranks)
     by_row = not why_inexact(table, optimizer, "row", ranks)
     if by_column and (not by_row or table.embedding_dim >= _NARROWEST * ranks):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tbe._tables.plan import outputs_of
+from tbe._tables.schema import Schema
 from tbe._tables.table import Table
 from tbe.distributed._planner import Shard, ShardingPlan
 
@@ -52,20 +52,21 @@ class Routes:
     """A rank's slots are in declared order, but with all partial ones last."""
 
     def __init__(self, tables: Sequence[Table], plan: ShardingPlan) -> None:
-        self.outputs, self.width = outputs_of(tables), 0
+        self.schema = Schema.of(tables)
+        self.outputs, self.width = self.schema.outputs, 0
         self.by_row = [plan.sharding[output.table.name] == "row" for output in self.outputs]
         self.shards = [plan.shards[output.table.name] for output in self.outputs]
         self.slots: list[list[Slot]] = [[] for _ in plan.memory]
         self.sums: list[slice] = []  # the columns of row-sharded outputs
         self.means: dict[int, slice] = {}  # those that pool by mean, by output; their shards only sum
-        for index, (_, _, table) in enumerate(self.outputs):
+        for index, (_, _, table, pooling) in enumerate(self.outputs):
             first, self.width = self.width, self.width + table.embedding_dim
             for part, (rank, _, columns) in enumerate(self.shards[index]):
                 place = slice(first + columns.start, first + columns.stop)
                 self.slots[rank].append(Slot(index, part, place, self.by_row[index]))
             if self.by_row[index]:
                 self.sums.append(slice(first, self.width))
-                if table.pooling == "mean":
+                if pooling == "mean":
                     self.means[index] = self.sums[-1]
         for slots in self.slots:
             slots.sort(key=lambda slot: slot.partial)
@@ -86,12 +87,12 @@ class Routes:
         for slots in by_name.values():
             first = slots[0]
             table, shard = self.outputs[first.output].table, self.shards[first.output][first.part]
+            outputs = [self.outputs[slot.output] for slot in slots]
             local = dataclasses.replace(
                 table,
                 num_embeddings=len(shard.rows),
                 embedding_dim=len(shard.columns),
-                features=[self.outputs[slot.output].key for slot in slots],
-                pooling="sum" if first.partial else table.pooling,
+                features={o.key: "sum" if first.partial else o.pooling for o in outputs},
                 init="zeros",
                 padding_idx=None,
             )

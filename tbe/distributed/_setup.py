@@ -14,7 +14,7 @@ from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import ROW_ITEMSIZES
 from jagged.backend.runtime.memory import available_memory
 from optim import Optimizer
-from optim._optimizer import settings_of
+from optim.internal import settings_of
 from tbe._tables.initial import starts_at_zero
 from tbe._tables.table import Table
 from tbe.distributed._planner import Entry, ShardingPlan, make_plan, require_fit

@@ -12,15 +12,15 @@ from jagged._storage.tensor_file import FilePath
 from jagged.backend.devices import Device, get_device
 from jagged.backend.dtypes import Array, dtype_named
 from optim import Optimizer, SparseGradient
-from optim._compiler.state import zero_state
+from optim.internal import zero_state
 from tbe._checkpoint.optimizers import checked_classes
-from tbe._collection import Settings
-from tbe._gradients import Gradients
-from tbe._locks import ProcessLock
+from tbe._collections.gradients import Gradients
+from tbe._engine.locks import ProcessLock
 from tbe._tables.initial import initial_rows
 from tbe._tables.store import Store
 from tbe._tables.table import Table
-from tbe._trainable import checked_settings
+from tbe._tables.store import Settings, checked_settings
+from jagged.internal import trusted_keyed_tensor
 from tbe.distributed import _folder
 from tbe.distributed._input import DistributedBatch
 from tbe.distributed._pipeline import Pipeline, Stage
@@ -35,7 +35,7 @@ AnyBatch = KeyedJaggedTensor | DistributedBatch
 def _draw(seed: int, entry: Entry, shard: Shard, device: Device) -> tuple[Array, dict[str, Array]]:
     layout = {} if entry.optimizer is None else entry.optimizer.state
     weights = initial_rows(entry.table, seed, device, shard.rows, shard.columns)
-    return weights, zero_state(layout, len(shard.rows), len(shard.columns), device)
+    return weights, zero_state(layout, weights.shape, device)
 
 
 class ShardedEmbeddingBagCollection:
@@ -97,6 +97,7 @@ class ShardedEmbeddingBagCollection:
                 self._shards[local.name] = shard
             stores = list(self._stores.values())
             self._pipeline = Pipeline(ranks, entries, plan, routes, stores, device, settings, step)
+        self._entries = by_name
         self._requested, self._turn = requested, ProcessLock()
 
     def input_dist(self, batch: KeyedJaggedTensor) -> DistributedBatch:
@@ -109,10 +110,10 @@ class ShardedEmbeddingBagCollection:
 
     def __call__(self, batch: AnyBatch) -> KeyedTensor:
         """The pooled rows of this rank's samples."""
-        pipeline, layout = self._pipeline, self._pipeline.outline._plan
+        pipeline, layout = self._pipeline, self._pipeline.routes.schema
         with self._turn():
             out = pipeline.lookup(pipeline.receive("a lookup", batch))
-        return KeyedTensor._trusted(layout.keys, layout.dims, out)
+        return trusted_keyed_tensor(layout.keys, layout.dims, out)
 
     def update(self, batch: AnyBatch, grad: Any, *, max_gradient: float | None = None) -> None:
         """One step with the sum, not the mean, of the gradients of all ranks' samples."""
@@ -172,7 +173,7 @@ class ShardedEmbeddingBagCollection:
     @property
     def tables(self) -> tuple[Table, ...]:
         """The descriptions of the whole tables, in declared order."""
-        return self._pipeline.outline.tables
+        return tuple(entry.table for entry in self._pipeline.entries)
 
     @property
     def device(self) -> str:
@@ -186,21 +187,27 @@ class ShardedEmbeddingBagCollection:
 
     def optimizer(self, table: str | Table) -> Optimizer | None:
         """The live optimizer of a table. Change its settings on every rank."""
-        return self._pipeline.outline.optimizer(table)
+        return self._entry(table).optimizer
 
     def shard(self, table: str | Table) -> tuple[range, range]:
         """The rows and the columns of a table that this rank holds. There may be no rows."""
-        table = self._pipeline.outline._store(table).table
+        table = self._entry(table).table
         shard = self._shards.get(table.name)
         return (range(0), range(table.embedding_dim)) if shard is None else (shard.rows, shard.columns)
 
+    def _entry(self, table: str | Table) -> Entry:
+        name = table.name if isinstance(table, Table) else table
+        if name not in self._entries:
+            raise KeyError(f"there is no table {name!r}; the tables are {list(self._entries)}")
+        return self._entries[name]
+
     def _store(self, table: str | Table) -> Store:
-        whole, device = self._pipeline.outline._store(table), self._pipeline.device
+        whole, device = self._entry(table), self._pipeline.device
         if whole.table.name in self._stores:
             return self._stores[whole.table.name]
         shape, layout = (0, whole.table.embedding_dim), whole.optimizer.state if whole.optimizer else {}
         weights = device.rows(shape, dtype_named(whole.table.dtype))
-        return dataclasses.replace(whole, weights=weights, state=zero_state(layout, *shape, device))
+        return Store(whole.table, weights, whole.optimizer, zero_state(layout, shape, device))
 
     def weights(self, table: str | Table) -> Array:
         """A live view of this rank's `shard` of a table."""

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numba
 
 from jagged.backend import devices
-from jagged.backend.runtime import cuda, simulator
-from jagged.backend.runtime.simulated_array import unwrap
+from jagged.backend.compiler import interpreter, numba_internals
+from jagged.backend.runtime.simulator import SIMULATOR
 
 
 class Compiled(NamedTuple):
@@ -24,6 +24,7 @@ class Compiled(NamedTuple):
 
 
 LAUNCHED = []  # a Compiled for each launch; tests clear it and look at what follows
+RUN = True  # tests that only look at the code turn it off
 _compiled = {}
 
 
@@ -45,31 +46,30 @@ def _assemble(name, ptx):
     return Compiled(name, ptx, *counts)
 
 
-class CompilingCuda(simulator.SimulatedCuda):
-    def launch(self, kernel, items, *arguments, lanes=1, work=0):
-        if items:
-            signature = (numba.typeof(items), numba.typeof(unwrap(arguments)))
-            key = (kernel, lanes, signature)
-            with self._one_launch:  # a simulated launch swaps a global that the compiler reads
-                if key not in _compiled:
-                    function = cuda.grid_kernel(kernel, lanes).py_func
-                    ptx, _ = numba.cuda.compile_ptx(function, signature, cc=(9, 0))
-                    _compiled[key] = _assemble(kernel.body.__name__, ptx)
-            assert ".f64" not in _compiled[key].ptx, f"{kernel.body.__name__} computes in float64"
-            assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32)", _compiled[key].ptx), "float atomics"
-            LAUNCHED.append(_compiled[key])
-        super().launch(kernel, items, *arguments, lanes=lanes)
+def _compile(kernel, items, lanes, arguments):
+    signature = (numba.typeof(items), numba.typeof(arguments))
+    key = (kernel, lanes, signature)
+    if key not in _compiled:
+        ptx, _ = numba.cuda.compile_ptx(kernel.on_cuda(lanes), signature, cc=(9, 0))
+        _compiled[key] = _assemble(kernel.body.__name__, ptx)
+    ptx = _compiled[key].ptx
+    assert ".f64" not in ptx or "float64" in str(signature), f"{kernel.body.__name__} computes in float64"
+    assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32)", ptx), "float atomics"
+    LAUNCHED.append(_compiled[key])
 
 
 def install():
-    cuda.import_compiler()
+    numba_internals.import_cuda_compiler()
     from numba.cuda import dispatcher
     from numba.cuda.simulator.kernel import FakeCUDAKernel
 
+    def compile_and_simulate(kernel, items, lanes, arguments):
+        with SIMULATOR._one_launch:  # a simulated launch swaps a global that the compiler reads
+            _compile(kernel, items, lanes, arguments)
+            if RUN:
+                interpreter.MAILBOXES.clear()
+                FakeCUDAKernel(kernel.on_cuda(lanes), False)[1, min(items, 2) * lanes](items, arguments)
+
     # Compiling a device function asks for the current GPU, only to learn its architecture.
     dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=(9, 0))
-    simulator.grid_kernel = lambda kernel, lanes: FakeCUDAKernel(
-        cuda.grid_kernel(kernel, lanes).py_func, False
-    )
-    device = CompilingCuda()
-    devices._cuda = lambda: device
+    SIMULATOR.simulate, devices.SIMULATED = compile_and_simulate, True

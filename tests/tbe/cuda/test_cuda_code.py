@@ -18,9 +18,8 @@ def compile_step(request, monkeypatch):
         pytest.skip("needs --cuda=compile")
     from cuda_compilation import LAUNCHED
 
-    from jagged.backend.runtime.simulator import SimulatedCuda
-
-    monkeypatch.setattr(SimulatedCuda, "launch", lambda *arguments, **options: None)  # only compile
+    monkeypatch.setattr("cuda_compilation.RUN", False)
+    monkeypatch.setattr("tbe._engine.bounds.Bounds.settle", lambda *arguments: [])
 
     def step(dim, optimizer, dtype="float32"):
         table = random_table("f", 2, dim, dtype=dtype)

@@ -1,29 +1,34 @@
 """Collections of quantized tables, and the ways into and out of them."""
 
+import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Literal, NoReturn, TypeVar, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from jagged._storage.blocks import host_blocks
-from jagged.backend.devices import CPU, Device, device_of, get_device
+from jagged import Encoder
+from jagged.backend.devices import CPU, Device, device_of, follows_data, get_device
 from jagged.backend.dtypes import FLOAT32, Array, row_dtype_name
 from jagged.backend.runtime.memory import require_memory
-from tbe._bags import EmbeddingBagCollection, PooledLookup
-from tbe._collection import Collection
-from tbe._sequences import EmbeddingCollection, UnpooledLookup
+from jagged.internal import ArrayLike, as_array, host_blocks
+from tbe._collections import lookups
+from tbe._collections.base import Collection
+from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
 from tbe._tables.packing import decode, encode, from_layout, parameters_of, to_layout
 from tbe._tables.quantized import BITS, Quantized
-from tbe._tables.store import Store
+from tbe._tables.schema import checked_tables
+from tbe._tables.store import BoundsCheck, Contents, Store, checked_settings
 from tbe._tables.table import Table
-from tbe._trainable import checked_settings, checked_tables
 
+Value = TypeVar("Value")
+Layout = Literal["intnbit", "fused"]
 Bits = int | Mapping[str, int]
 
 
-def _by_table(values: Any, tables: Sequence[Table], argument: str) -> list[Any]:
+def _by_table(values: Mapping[str, Value], tables: Sequence[Table], argument: str) -> list[Value]:
     if not isinstance(values, Mapping):
         raise TypeError(f"{argument} must be a dict by table name, got {type(values).__name__}")
     names = [table.name for table in tables]
@@ -33,7 +38,7 @@ def _by_table(values: Any, tables: Sequence[Table], argument: str) -> list[Any]:
     return [by_name[name] for name in names]
 
 
-def _checked_bits(bits: Any, tables: Sequence[Table]) -> list[int]:
+def _checked_bits(bits: Bits, tables: Sequence[Table]) -> list[int]:
     widths = _by_table(bits, tables, "bits") if isinstance(bits, Mapping) else [bits] * len(tables)
     for table, width in zip(tables, widths):
         if not hasattr(width, "__index__") or width not in BITS:
@@ -43,14 +48,14 @@ def _checked_bits(bits: Any, tables: Sequence[Table]) -> list[int]:
 
 
 def _converted(
-    source: Array, width: int, dtype: Any, device: Device, convert: Callable[[np.ndarray, int], np.ndarray]
+    source: Array, width: int, dtype: DTypeLike, device: Device, convert: Callable[[np.ndarray, int], np.ndarray]
 ) -> Array:
     """A new array of `convert(block, first_row)` for each block of `source`."""
     if device is CPU:
         require_memory(len(source) * width * np.dtype(dtype).itemsize, f"{len(source)} converted rows")
     out = device.rows((len(source), width), dtype, zeroed=True)
     for start, block in host_blocks(source):
-        out[start : start + len(block)] = device.put(convert(block, start))
+        device.call(out.__setitem__, slice(start, start + len(block)), device.put(convert(block, start)))
     return out
 
 
@@ -58,18 +63,18 @@ def _frozen(table: Table) -> Table:
     return dataclasses.replace(table, init="uniform", optimizer=None, trainable=False)
 
 
-def _quantized_store(store: Store, bits: int, device: Device) -> Store:
+def _quantized_store(store: Store, bits: int, encoder: Encoder | None, device: Device) -> Store:
     name, dim = store.table.name, store.table.embedding_dim
     packed = Quantized.of(dim, bits)
     weights = _converted(
         store.weights, packed.row_bytes(dim), np.uint8, device, lambda rows, at: encode(rows, bits, name, at)
     )
-    return Store(_frozen(store.table), weights, packed=packed)
+    return Store(_frozen(store.table), weights, packed=packed, encoder=encoder)
 
 
-def _imported_store(table: Table, source: Any, bits: int, layout: str, device: Device) -> Store:
+def _imported_store(table: Table, given: ArrayLike, bits: int, layout: str, device: Device) -> Store:
     name, packed = table.name, Quantized.of(table.embedding_dim, bits, parameters_of(layout, bits))
-    source = np.asarray(source) if device_of(source) is CPU else source
+    source = as_array(given, f"the rows of table {name!r}")
     shape = (table.num_embeddings, packed.row_bytes(table.embedding_dim))
     if source.dtype != np.uint8:
         raise TypeError(f"table {name!r}: rows must be uint8, got {source.dtype}; tbe.quantize takes floats")
@@ -85,24 +90,26 @@ def _imported_store(table: Table, source: Any, bits: int, layout: str, device: D
 
 
 class _QuantizedTables(Collection):
+    @follows_data
     def __init__(
         self,
         tables: Iterable[Table],
-        rows: Mapping[str, Array],
+        rows: Mapping[str, ArrayLike],
         bits: Bits,
         *,
-        layout: str = "intnbit",
-        output_dtype: Any = "float32",
+        layout: Layout = "intnbit",
+        output_dtype: DTypeLike = "float32",
         device: str = "cpu",
-        bounds_check: str = "raise",
+        bounds_check: BoundsCheck = "raise",
     ) -> None:
         tables, home = checked_tables(tables), get_device(device)
         settings = checked_settings(output_dtype, bounds_check, False, 0)
         sources = zip(tables, _by_table(rows, tables, "rows"), _checked_bits(bits, tables))
-        self._assemble([_imported_store(*source, layout, home) for source in sources], home, settings)
+        stores = [_imported_store(*source, layout, home) for source in sources]
+        self._start(Contents(stores, self._pooled, settings), home)
 
     def _packed(self, table: str | Table) -> Quantized:
-        packed = self._store(table).packed
+        packed = self._engine.now.store(table).packed
         assert isinstance(packed, Quantized)
         return packed
 
@@ -116,27 +123,27 @@ class _QuantizedTables(Collection):
 
     def dequantize(self, table: str | Table) -> Array:
         """The values that lookups see, as a new float32 (rows, dim) array on the collection's device."""
-        store, packed = self._store(table), self._packed(table)
+        store, packed = self._engine.now.store(table), self._packed(table)
         dim = store.table.embedding_dim
-        return _converted(store.weights, dim, FLOAT32, self._plan.device, lambda b, _: decode(b, packed, dim))
+        return _converted(store.weights, dim, FLOAT32, self._device, lambda b, _: decode(b, packed, dim))
 
-    def export(self, table: str | Table, layout: str = "intnbit") -> np.ndarray:
+    def export(self, table: str | Table, layout: Layout = "intnbit") -> np.ndarray:
         """A table as a new uint8 host array in one of FBGEMM's layouts, "intnbit" or "fused"."""
-        store, packed = self._store(table), self._packed(table)
+        store, packed = self._engine.now.store(table), self._packed(table)
         name, dim = store.table.name, store.table.embedding_dim
         width = Quantized.of(dim, packed.bits, parameters_of(layout, packed.bits)).row_bytes(dim)
         return _converted(
             store.weights, width, np.uint8, CPU, lambda rows, at: to_layout(rows, layout, packed, name, at)
         )
 
-    def update(self, *arguments: Any, **options: Any) -> NoReturn:
+    def update(self, *arguments: object, **options: object) -> NoReturn:
         """Quantized tables cannot be trained."""
         raise TypeError("a quantized collection is for inference only; train the original, then quantize it")
 
-    gradients = apply = sample_weight_gradients = update
+    gradients = apply = sample_weight_gradients = reset_rows = resize = set_optimizer = update
 
 
-class QuantizedEmbeddingBagCollection(PooledLookup, _QuantizedTables):
+class QuantizedEmbeddingBagCollection(_QuantizedTables):
     """Pooled lookups in quantized tables. `tbe.quantize` makes one from floats.
 
     The constructor copies rows that are quantized already: `rows` maps each table's name to a uint8
@@ -149,14 +156,29 @@ class QuantizedEmbeddingBagCollection(PooledLookup, _QuantizedTables):
     array([[-1. ,  1. ,  6.5]], dtype=float32)
     """
 
+    _pooled = True
+    __call__, scores = lookups.pool, lookups.scores
 
-class QuantizedEmbeddingCollection(UnpooledLookup, _QuantizedTables):
+
+class QuantizedEmbeddingCollection(_QuantizedTables):
     """Unpooled lookups in quantized tables. It takes the arguments of `QuantizedEmbeddingBagCollection`."""
 
+    _pooled = False
+    __call__ = lookups.gather
 
+
+@overload
+def quantize(bags: EmbeddingBagCollection, bits: Bits, *, output_dtype: DTypeLike | None = None) -> QuantizedEmbeddingBagCollection: ...
+
+
+@overload
+def quantize(bags: EmbeddingCollection, bits: Bits, *, output_dtype: DTypeLike | None = None) -> QuantizedEmbeddingCollection: ...
+
+
+@follows_data
 def quantize(
-    bags: EmbeddingBagCollection | EmbeddingCollection, bits: Bits, *, output_dtype: Any = None
-) -> Any:
+    bags: EmbeddingBagCollection | EmbeddingCollection, bits: Bits, *, output_dtype: DTypeLike | None = None
+) -> QuantizedEmbeddingBagCollection | QuantizedEmbeddingCollection:
     """An inference-only copy of `bags`, on the same device and called the same way.
 
     `bits` is 8, 4 or 2, or a dict of those by table. Each row gets its own float16 scale and bias,
@@ -171,12 +193,14 @@ def quantize(
         raise TypeError(
             f"bags must be an EmbeddingBagCollection or EmbeddingCollection, got {type(bags).__name__}"
         )
-    widths, device, settings = _checked_bits(bits, bags.tables), bags._plan.device, bags._settings
+    widths, device, settings = _checked_bits(bits, bags.tables), bags._device, bags._engine.settings
     if output_dtype is not None:
         settings = dataclasses.replace(settings, output_dtype=row_dtype_name(output_dtype, "output_dtype"))
-    with bags._writing():
-        stores = [
-            _quantized_store(store, width, device) for store, width in zip(bags._stores.values(), widths)
-        ]
+
+    def quantized(contents: Contents) -> Contents:
+        encoders = copy.deepcopy([store.encoder for store in contents.stores])  # the original's may go on learning
+        stores = [_quantized_store(*parts, device) for parts in zip(contents.stores, widths, encoders)]
+        return Contents(stores, contents.pooled, settings)
+
     cls = QuantizedEmbeddingBagCollection if bags._pooled else QuantizedEmbeddingCollection
-    return cls._from_stores(stores, device, settings)
+    return cls._around(bags._engine.read(quantized), device)

@@ -2,17 +2,17 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import Any
 
+from jagged.pickling import PickledByName
 from optim import SparseGradient
 
 
-class Gradients(dict[str, SparseGradient]):
+class Gradients(PickledByName, dict[str, SparseGradient]):
     """A `SparseGradient` by table name. Add them to accumulate micro-batches; scale them with `*`."""
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to __rmul__
 
-    def __add__(self, other: Any) -> "Gradients":
+    def __add__(self, other: Mapping[str, SparseGradient] | int) -> "Gradients":
         if isinstance(other, int) and other == 0:  # where the built-in sum starts
             return Gradients(self)
         if not isinstance(other, Mapping):
@@ -20,7 +20,7 @@ class Gradients(dict[str, SparseGradient]):
         both = {name: self[name] + other[name] for name in self if name in other}
         return Gradients({**self, **other, **both})
 
-    def __mul__(self, factor: Any) -> "Gradients":
+    def __mul__(self, factor: float) -> "Gradients":
         if not isinstance(factor, numbers.Real):
             return NotImplemented
         return Gradients({name: gradient * factor for name, gradient in self.items()})

@@ -1,0 +1,1 @@
+"""The collections that users call. Each holds an engine."""

@@ -1,0 +1,61 @@
+"""A collection's displays. They describe the tables, and read none of them."""
+
+from collections.abc import Sequence
+
+from jagged.backend.runtime.memory import format_bytes
+from jagged.internal import abridged, html, printable
+from tbe._tables.store import Store
+
+_TABLES, _FEATURES = 20, 4  # the most that is shown
+
+
+def _state_bytes(store: Store) -> int:
+    return sum(array.nbytes for array in store.state.values())
+
+
+def _optimizer(store: Store) -> str:
+    if store.optimizer is None:
+        return html.faint("frozen")
+    lr = getattr(store.optimizer, "lr", None)
+    rate = html.faint(f" lr={lr:.3g}") if isinstance(lr, int | float) else ""
+    return html.name(type(store.optimizer).__name__) + rate
+
+
+def _row(store: Store, colour: int, pooled: bool) -> list[str]:
+    about = store.table
+    features = [html.box(html.name(feature), colour) for feature in about.features[:_FEATURES]]
+    if len(about.features) > _FEATURES:
+        features.append(html.faint(f"+{len(about.features) - _FEATURES:,}"))
+    return [
+        html.name(about.name),
+        f"{about.num_embeddings:,}",
+        f"{about.embedding_dim:,}",
+        f"{store.packed.bits}-bit" if store.packed else str(about.dtype),
+        " ".join(features),
+        " / ".join(dict.fromkeys(map(about.pooling_of, about.features))) if pooled else html.faint("none"),
+        _optimizer(store),
+        format_bytes(store.weights.nbytes),
+        format_bytes(_state_bytes(store)) if store.state else html.faint("none"),
+    ]
+
+
+def as_html(title: str, stores: Sequence[Store], device: str, step: int, pooled: bool) -> str:
+    rows = [_row(store, colour, pooled) for colour, store in enumerate(stores[:_TABLES])]
+    if len(stores) > _TABLES:
+        rows.append([html.faint(f"+{len(stores) - _TABLES:,} more")])
+    size = sum(store.weights.nbytes + _state_bytes(store) for store in stores)
+    facts = [html.count(len(stores), "table"), format_bytes(size), device, f"step {step:,}"]
+    head = ["table", "rows", "dim", "dtype", "features", "pooling", "optimizer", "weights", "state"]
+    return html.table(html.name(title), facts, head, rows)
+
+
+def as_text(title: str, stores: Sequence[Store], device: str) -> str:
+    def line(store: Store) -> str:
+        table, size = store.table, store.weights.nbytes + _state_bytes(store)
+        features = ", ".join(abridged(len(table.features), lambda i: f"'{printable(table.features[i])}'"))
+        trained = "frozen" if store.optimizer is None else printable(type(store.optimizer).__name__)
+        shape = f"{table.num_embeddings:,} x {table.embedding_dim}"
+        return f"  {printable(table.name)}: {shape}, features [{features}], {trained}, {format_bytes(size)}"
+
+    lines = [*map(line, stores[:12]), *["  ..."] * (len(stores) > 12)]
+    return "\n".join([f"{title}({len(stores)} table(s) on {device}", *lines, ")"])

@@ -1,0 +1,150 @@
+"""Collections that train themselves: pooled, and unpooled for sequence models."""
+
+from collections.abc import Iterable, Mapping
+
+from numpy.typing import DTypeLike
+
+from jagged import JaggedTensor, KeyedTensor
+from jagged.backend.devices import CPU, Device, follows_data, get_device
+from jagged.backend.dtypes import ROW_ITEMSIZES, Array
+from jagged.backend.runtime.memory import require_memory
+from jagged.internal import ArrayLike, BatchLike
+from optim import SGD, Optimizer, SparseGradient
+from optim.internal import zero_state
+from tbe._collections import lookups
+from tbe._collections.base import Collection
+from tbe._collections.gradients import Gradients
+from tbe._engine import editing
+from tbe._engine.calls import GradientLike
+from tbe._tables.initial import initial_rows, starts_at_zero
+from tbe._tables.schema import checked_tables, listed
+from tbe._tables.store import BoundsCheck, Contents, Store, checked_settings
+from tbe._tables.table import Table, check_optimizer
+
+
+def _new_store(table: Table, default: Optimizer, seed: int, device: Device) -> Store:
+    weights = initial_rows(table, seed, device, range(table.num_embeddings), range(table.embedding_dim))
+    if not table.trainable:
+        return Store(table, weights)
+    optimizer = default if table.optimizer is None else table.optimizer
+    return Store(table, weights, optimizer, zero_state(optimizer.state, weights.shape, device))
+
+
+class Trainable(Collection):
+    @follows_data
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        *,
+        optimizer: Optimizer | None = None,
+        output_dtype: DTypeLike = "float32",
+        device: str = "cpu",
+        bounds_check: BoundsCheck = "raise",
+        stochastic_rounding: bool = True,
+        seed: int | None = None,
+        check_finite: bool = False,
+    ) -> None:
+        tables, home = checked_tables(tables), get_device(device)
+        settings = checked_settings(output_dtype, bounds_check, stochastic_rounding, seed, check_finite)
+        check_optimizer(optimizer, type(self).__name__)
+        if home is CPU:
+            filled = [table for table in tables if not starts_at_zero(table)]
+            size = sum(t.num_embeddings * t.embedding_dim * ROW_ITEMSIZES[str(t.dtype)] for t in filled)
+            require_memory(size, f"the tables {listed(table.name for table in filled)}")
+        default = SGD() if optimizer is None else optimizer
+        stores = [_new_store(table, default, settings.seed, home) for table in tables]
+        self._start(Contents(stores, self._pooled, settings), home)
+
+    @property
+    def step(self) -> int:
+        """How many calls of `update` and `apply` there have been."""
+        return self._engine.now.step
+
+    def optimizer(self, table: str | Table) -> Optimizer | None:
+        """The live optimizer of a table, or None for a frozen one."""
+        return self._engine.now.store(table).optimizer
+
+    def state(self, table: str | Table) -> dict[str, Array]:
+        """Live views of a table's optimizer state, by name."""
+        return {name: array.view() for name, array in self._engine.now.store(table).state.items()}
+
+    @follows_data
+    def update(self, batch: BatchLike, grad: GradientLike, *, max_gradient: float | None = None) -> None:
+        """The backward pass and the optimizer's step, fused.
+
+        `grad` is the gradient of what the lookup of `batch` returns, or a dict by output, in which case
+        the outputs left out take no part. `max_gradient` clamps its elements. Each row in the batch is
+        stepped once, with the sum of its gradients.
+        """
+        self._engine.update(batch, grad, max_gradient)
+
+    @follows_data
+    def gradients(self, batch: BatchLike, grad: GradientLike, *, max_gradient: float | None = None) -> Gradients:
+        """The first half of `update`: a `SparseGradient` for each trainable table. Nothing changes."""
+        return Gradients(self._engine.gradients(batch, grad, max_gradient))
+
+    @follows_data
+    def apply(self, gradients: Mapping[str, SparseGradient]) -> None:
+        """The second half of `update`: one step of the rows that `gradients` names."""
+        self._engine.apply(gradients)
+
+    @follows_data
+    def reset_rows(self, table: str | Table, rows: ArrayLike) -> None:
+        """Draw those rows afresh, and zero their optimizer state. An array or function `init` counts as "uniform"."""
+        self._engine.change(lambda now, commit: editing.reset_rows(self._engine, now, commit, table, rows))
+
+    @follows_data
+    def resize(self, table: str | Table, num_embeddings: int) -> None:
+        """Grow a table, keeping its rows, their state and the step count. Views taken earlier go stale."""
+        self._engine.change(lambda now, _: editing.resize(self._engine, now, table, num_embeddings))
+
+    @follows_data
+    def set_optimizer(self, table: str | Table, optimizer: Optimizer | None) -> None:
+        """Train a table with `optimizer` from now on, with fresh state and from t = 1. None freezes it."""
+        self._engine.change(lambda now, _: editing.set_optimizer(self._engine, now, table, optimizer))
+
+
+class EmbeddingBagCollection(Trainable):
+    """Tables that pool each bag of ids into one row, and train themselves.
+
+    `optimizer` serves the tables that name none, and defaults to `SGD()`. Under
+    `bounds_check="warn"` or `"ignore"`, an id outside its table counts as padding. With
+    `check_finite`, a gradient or per-sample weight that is NaN or infinite is refused.
+
+    >>> import numpy as np
+    >>> from jagged import KeyedJaggedTensor
+    >>> items = Table("items", 4, 2, init=np.arange(8).reshape(4, 2))
+    >>> bags = EmbeddingBagCollection([items], optimizer=SGD(lr=0.5))
+    >>> batch = KeyedJaggedTensor.from_lists({"items": [[1, 3], []]})
+    >>> bags(batch)["items"]
+    array([[ 8., 10.],
+           [ 0.,  0.]], dtype=float32)
+    >>> bags.update(batch, np.ones((2, 2)))
+    >>> bags.weights("items")[3]
+    array([5.5, 6.5], dtype=float32)
+    """
+
+    _pooled = True
+    __call__, scores = lookups.pool, lookups.scores
+
+    @follows_data
+    def sample_weight_gradients(self, batch: BatchLike, grad: GradientLike) -> Array:
+        """The gradient with respect to `batch.weights()`. It reads the tables, so call it before `update`."""
+        return self._engine.weight_gradients(batch, grad)
+
+
+class EmbeddingCollection(Trainable):
+    """Tables that return a row for every id, and train themselves.
+
+    It takes the arguments of `EmbeddingBagCollection`. A table's `pooling` plays no part; a padding
+    id gives zeros; per-sample weights scale their rows. Gradients are a dict like the output.
+
+    >>> import numpy as np
+    >>> sequences = EmbeddingCollection([Table("items", 4, 2, init=np.arange(8).reshape(4, 2))])
+    >>> sequences({"items": [[1, 3]]})["items"].values()
+    array([[2., 3.],
+           [6., 7.]], dtype=float32)
+    """
+
+    _pooled = False
+    __call__ = lookups.gather

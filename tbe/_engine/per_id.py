@@ -1,0 +1,131 @@
+"""Gradients that differ between the ids of a bag. These kernels serve both devices."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from jagged.backend import rows
+from jagged.backend.compiler.primitives import atomic_add, primitive
+from jagged.backend.dtypes import FLOAT32, Array
+from jagged.backend.formats import Dense, Format
+from jagged.backend.kernels import ItemKernel, item_kernel
+from jagged.backend.rows import RowShape
+from tbe._engine.calls import Call
+from tbe._tables.fields import (
+    ADDRESS, BAGS, COPY, FIRST_BAG, MEAN, PADDING, POOLING, ROWS, START, STRIDE, Bags, bag_bounds, count_ids,
+    report_bad_ids,
+)
+from tbe._tables.plan import Group
+
+_IDS_AHEAD = 16  # how far the CPU prefetches
+_ONE = np.float32(1)
+
+
+@primitive()
+def _hand_over(
+    m: Any, shape: RowShape, source: Format, target: Dense, /, best: Any, unclaimed: Any, row: Any, out: Any
+) -> None:
+    """Store at `out` the gradient of the columns that `row` wins, and take it from `unclaimed`."""
+    read = source.reader(m, row)
+    for piece in shape.pieces(m):
+        value, gradient = read(piece), m.read(unclaimed, piece.slot, piece.width)
+        wins = (value == m.read(best, piece.slot, piece.width)) | (value != value)
+        target.store(m, out, piece, m.where(wins, gradient, 0.0))
+        m.write(unclaimed, piece.slot, m.where(wins, 0.0, gradient))
+
+
+@functools.cache
+def _route_kernel(shape: RowShape, table_rows: Format, gradients: Dense, routed: Dense) -> ItemKernel:
+    new_row, max_row = rows.new_row(shape), rows.max_row(shape, table_rows)
+    add_row, hand_over = rows.add_row(shape, gradients), _hand_over(shape, table_rows, routed)
+    row_bytes, routed_bytes, itemsize = table_rows.row_bytes(shape.dim), 4 * shape.dim, gradients.itemsize
+
+    @item_kernel
+    def route_bag(
+        item: int, lane: int, lanes: int, first: int, samples: int, bags: Bags, gradient: int, out: int
+    ) -> None:
+        feature, sample, ids = bags.features[first + item // samples], item % samples, bags.ids
+        if sample >= feature[BAGS]:
+            return
+        start, stop = bag_bounds(bags, feature[FIRST_BAG] + sample)
+        best, count = new_row(), 0
+        for i in range(start, stop):
+            row = int(ids[i])
+            if 0 <= row < feature[ROWS] and row != feature[PADDING]:
+                max_row(best, feature[ADDRESS] + row * row_bytes, count)
+                count += 1
+        unclaimed = new_row()
+        add_row(unclaimed, gradient + (feature[START] + sample * feature[STRIDE]) * itemsize, _ONE)
+        for i in range(start, stop):
+            row = int(ids[i])
+            if 0 <= row < feature[ROWS] and row != feature[PADDING]:
+                slot = feature[COPY] * len(ids) + i
+                hand_over(best, unclaimed, feature[ADDRESS] + row * row_bytes, out + slot * routed_bytes)
+
+    return route_bag
+
+
+@functools.cache
+def _dot_kernel(shape: RowShape, table_rows: Format, gradients: Dense) -> ItemKernel:
+    new_row, add_row = rows.new_row(shape), rows.add_row(shape, gradients)
+    dot_row, prefetch_row = rows.dot_row(shape, table_rows), rows.prefetch_row(table_rows.row_bytes(shape.dim))
+    row_bytes, itemsize = table_rows.row_bytes(shape.dim), gradients.itemsize
+
+    @item_kernel
+    def dot_bag(
+        item: int, lane: int, lanes: int, first: int, samples: int, bags: Bags, gradient: int, out: Array
+    ) -> None:
+        feature, sample, ids = bags.features[first + item // samples], item % samples, bags.ids
+        if sample >= feature[BAGS]:
+            return
+        start, stop = bag_bounds(bags, feature[FIRST_BAG] + sample)
+        table, limit, padding, products = feature[ADDRESS], feature[ROWS], feature[PADDING], out[feature[COPY]]
+        count = max(1, count_ids(ids, start, stop, limit, padding)) if feature[POOLING] == MEAN else 1
+        upstream = new_row()
+        add_row(upstream, gradient + (feature[START] + sample * feature[STRIDE]) * itemsize, _ONE)
+        for i in range(start, stop):
+            later = int(ids[np.uint64(min(i + _IDS_AHEAD, len(ids) - 1))])
+            prefetch_row(table + max(0, min(later, limit)) * row_bytes)
+            row = int(ids[np.uint64(i)])
+            if not 0 <= row < limit:
+                if lane == 0:
+                    report_bad_ids(bags, feature[FIRST_BAG] + sample, 1)
+            elif row != padding:
+                product = dot_row(upstream, table + row * row_bytes)
+                if lane == 0:
+                    products[np.uint64(i)] = product / np.float32(count) if count > 1 else product
+
+    return dot_bag
+
+
+def _launch(kernel: ItemKernel, call: Call, group: Group, gradient: Array, out: Array | int) -> None:
+    plan, samples, features = call.plan, call.layout.samples, group.features
+    arguments = (features.start, samples, call.bags, plan.device.address(gradient), out)
+    work = len(call.bags.ids) * plan.row_bytes * len(features) // len(call.bags.features)
+    plan.device.launch(kernel, len(features) * samples, *arguments, lanes=group.shape.lanes, work=work)
+
+
+def gradient_sources(call: Call, gradient: Array) -> list[Array]:
+    """For each group to update, the array that holds its ids' gradients.
+
+    Under max pooling that has a row per id, with zeros in the columns that the id did not win.
+    """
+    plan, device = call.plan, call.plan.device
+    routed: dict[int, Array] = {}  # by dim
+    for group in plan.updates if plan.schema.by_max else ():
+        if group.maximum:
+            if (dim := group.shape.dim) not in routed:
+                routed[dim] = device.rows((plan.copies * len(call.bags.ids), dim), FLOAT32)
+            formats = plan.format_of(gradient), Dense.on(device.name, "float32", 4 * dim)
+            _launch(_route_kernel(group.shape, group.rows, *formats), call, group, gradient, device.address(routed[dim]))
+    return [routed[group.shape.dim] if group.maximum else gradient for group in plan.updates]
+
+
+def dot_rows(call: Call, gradient: Array) -> Array:
+    """Each id's row, dotted with its bag's row of `gradient`: a line for each table that a feature feeds."""
+    plan = call.plan
+    out = plan.device.xp.zeros((plan.copies, len(call.bags.ids)), FLOAT32)
+    for group in plan.lookups:
+        _launch(_dot_kernel(group.shape, group.rows, plan.format_of(gradient)), call, group, gradient, out)
+    return out

@@ -1,1 +1,0 @@
-"""Tables of 8, 4 or 2 bits per element, for inference."""
