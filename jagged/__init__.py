@@ -33,11 +33,11 @@ from jagged.backend.runtime.threads import get_num_threads, set_num_threads
 
 __all__ = [
     "Bucketized",
+    "DeviceCounts",
     "Encoder",
     "Hasher",
     "History",
     "IdMap",
-    "DeviceCounts",
     "JaggedTensor",
     "KeyedJaggedTensor",
     "KeyedTensor",

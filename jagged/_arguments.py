@@ -127,9 +127,6 @@ def checked_integer(
     return number
 
 
-as_size = checked_integer  # until tbe/distributed takes the other name
-
-
 def as_size_or_none(value: SupportsIndex | None, name: str) -> int | None:
     return None if value is None else checked_integer(value, name)
 

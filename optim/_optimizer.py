@@ -9,13 +9,15 @@ from collections.abc import Callable, Mapping
 from types import MemberDescriptorType
 from typing import Any
 
+import optim._standalone as _standalone
 from jagged.backend.devices import follows_data
 from jagged.backend.dtypes import Array
 from jagged.pickling import PickledByName
-import optim._standalone as _standalone
 from optim._compiler.state import State, StateKind
 from optim._sparse_gradient import SparseGradient
 from optim._standalone import Gradient
+
+Params = Array | Mapping[str, Array]
 
 # Attributes of a class that count as settings. The last is an entry of `__slots__`.
 _SETTING_TYPES = numbers.Real | str | tuple | None | MemberDescriptorType
@@ -88,6 +90,9 @@ class Optimizer(PickledByName, metaclass=_Sealing):
             self._check_assignment(name, value)
         object.__setattr__(self, name, value)
 
+    def __getstate__(self) -> object:
+        return object.__getstate__(self)  # old pickle protocols refuse slots unless this is spelled out
+
     def __setstate__(self, state: Any) -> None:
         """Copies go around `__setattr__`, which a frozen dataclass refuses."""
         for attributes in state if isinstance(state, tuple) else [state]:
@@ -109,15 +114,20 @@ class Optimizer(PickledByName, metaclass=_Sealing):
             )
 
     @follows_data
-    def init(self, params: Array | Mapping[str, Array] = None, *, weight: Array = None) -> State:
+    def init(self, params: Params | None = None, *, weight: Array | None = None) -> State:
         """Fresh state for a NumPy or CuPy array that the caller owns, or for a dict of them."""
         return _standalone.init(self, weight if params is None else params)
 
     @follows_data
     def apply(
-        self, params: Array | Mapping[str, Array] = None, state: State | None = None, grads: Gradient | Mapping[str, Gradient] | None = None, *,
-        weight: Array = None, sparse_gradient: SparseGradient | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        params: Params | None = None,
+        state: State | None = None,
+        grads: Gradient | Mapping[str, Gradient] | None = None,
+        *,
+        weight: Array | None = None,
+        sparse_gradient: SparseGradient | None = None,
+    ) -> None:
         """One step of `params` and their `state`, in place. A row is an array's last axis.
 
         A gradient is shaped like its array, or is a `SparseGradient` of some rows of a 2-D one. For a

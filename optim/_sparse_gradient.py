@@ -2,9 +2,16 @@
 
 import numbers
 
-import numpy as np
-
-from jagged.backend.devices import CPU, Device, common_device, device_of, follows_data, get_device, move, to_host
+from jagged.backend.devices import (
+    CPU,
+    Device,
+    common_device,
+    device_of,
+    follows_data,
+    get_device,
+    move,
+    to_host,
+)
 from jagged.backend.dtypes import FLOAT32, INT64, Array, is_real
 from jagged.backend.kernels import item_kernel, lanes_for
 from jagged.internal import ArrayLike, as_array
@@ -71,7 +78,9 @@ class SparseGradient(PickledByName):
 
     def _keep(self, rows: Array, values: Array, below: int | None) -> None:
         self._device, self._rows, self._values = device_of(values), rows, values
-        self._below = below  # all rows are in range(below), which `apply` thus knows without waiting for a GPU
+        self._below = (
+            below  # all rows are in range(below), which `apply` thus knows without waiting for a GPU
+        )
         if self._device is CPU:
             rows.flags.writeable = False
 
@@ -96,7 +105,9 @@ class SparseGradient(PickledByName):
                 f"cannot add gradients of dims {self.values.shape[1]} and {other.values.shape[1]}"
             )
         xp = common_device(left=self.values, right=other.values).xp
-        return SparseGradient(xp.concatenate([self.rows, other.rows]), xp.concatenate([self.values, other.values]))
+        return SparseGradient(
+            xp.concatenate([self.rows, other.rows]), xp.concatenate([self.values, other.values])
+        )
 
     @follows_data
     def __mul__(self, factor: float) -> "SparseGradient":
@@ -122,7 +133,7 @@ class SparseGradient(PickledByName):
 
 
 def trusted_gradient(rows: Array, values: Array, below: int | None) -> SparseGradient:
-    """With no check or copy: `rows` are ascending int64 in `range(below)`, and `values` contiguous float32."""
+    """No check or copy: `rows` are ascending int64 in `range(below)`, and `values` contiguous float32."""
     gradient = SparseGradient.__new__(SparseGradient)
     gradient._keep(rows, values, below)
     return gradient

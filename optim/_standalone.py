@@ -53,7 +53,10 @@ class _Checked(NamedTuple):
 
 
 def _facts(optimizer: HasRule, arrays: tuple[Array, ...]) -> list[object]:
-    return [optimizer.state, *[(array.shape, array.dtype, getattr(array.flags, "num", 0)) for array in arrays]]
+    return [
+        optimizer.state,
+        *[(array.shape, array.dtype, getattr(array.flags, "num", 0)) for array in arrays],
+    ]
 
 
 def _checked(optimizer: HasRule, weight: Array, state: object, name: str) -> _Checked:
@@ -72,7 +75,9 @@ def _checked(optimizer: HasRule, weight: Array, state: object, name: str) -> _Ch
         common_device(weight=weight, state=state[key])
         if state[key].shape != (shape := kind.shape(*weight.shape)):
             raise ValueError(f"state {key!r} must have shape {shape}, got {state[key].shape}")
-    state._prepared = known = _Checked(arrays, _facts(optimizer, arrays), {}, spans_of(device_of(weight), arrays))
+    state._prepared = known = _Checked(
+        arrays, _facts(optimizer, arrays), {}, spans_of(device_of(weight), arrays)
+    )
     return known
 
 
@@ -111,7 +116,9 @@ def _add_step(
     if dim > MAX_DIM:
         raise ValueError(f"{name} has rows of {dim} elements, and this step takes at most {MAX_DIM}")
     if dim not in checked.targets:
-        shaped = [array.reshape((-1, dim) if wide else -1) for array, wide in zip(state, rule.program.per_element)]
+        shaped = [
+            array.reshape((-1, dim) if wide else -1) for array, wide in zip(state, rule.program.per_element)
+        ]
         checked.targets[dim] = Target(weight.reshape(-1, dim), shaped)
     target = checked.targets[dim]
     target.step(commit, rule, t, ids, written.apart(target.device, values))

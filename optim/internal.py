@@ -1,6 +1,14 @@
 """What `optim` offers `tbe`. Not public."""
 
-from optim._compiler.fusion import STATE, RowStep, describe_table, load_step, prefetch_step, row_step, step_row
+from optim._compiler.fusion import (
+    STATE,
+    RowStep,
+    describe_table,
+    load_step,
+    prefetch_step,
+    row_step,
+    step_row,
+)
 from optim._compiler.state import zero_state
 from optim._compiler.tracing import Program, TracedRule, is_built_in, overwriting, trace
 from optim._optimizer import settings_of

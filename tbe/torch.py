@@ -4,7 +4,6 @@ The tables are not parameters. Each lookup's backward only notes its batch and g
 collection takes one step with all of them when the whole backward pass has ended.
 """
 
-import copy
 import sys
 import weakref
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jagged import KeyedJaggedTensor
-from jagged.backend.devices import device_of, get_device, move
+from jagged.backend.devices import device_of, move
 from jagged.backend.dtypes import Array, dtype_named, is_bfloat16
 from tbe._collections.quantized import QuantizedEmbeddingBagCollection
 from tbe._collections.trainable import EmbeddingBagCollection
@@ -74,9 +73,8 @@ def _with_weights(batch: KeyedJaggedTensor, weights: Any) -> KeyedJaggedTensor:
             f"got shape {tuple(weights.shape)}"
         )
     array = _array(weights)
-    weighted = copy.copy(batch.to("cuda") if weights.is_cuda else batch)
-    weighted._weights = move(array, weighted._device)
-    return weighted
+    batch = batch.to(device_of(array)) if weights.is_cuda else batch
+    return batch.with_weights(move(array, batch._device))
 
 
 class _PendingStep:

@@ -29,9 +29,9 @@ from jagged._containers.container import (
     moved,
 )
 from jagged._containers.jagged_tensor import JaggedTensor, jagged_tensor_of
-from jagged._containers.key_layout import KeyLayout, layout_from, layout_of, layout_state, look_up
+from jagged._containers.key_layout import KeyLayout, layout_from, layout_state, look_up
 from jagged._containers.state import State
-from jagged._ops import faults, inverse, select
+from jagged._ops import inverse, select
 from jagged._ops.layout import Bags
 from jagged._ops.unwrap import unwrap
 from jagged.backend.devices import CPU, follows_data, get_device
@@ -429,20 +429,6 @@ class KeyedJaggedTensor(Container):
     def to_torchrec(self) -> "torchrec.KeyedJaggedTensor":
         """TorchRec's KeyedJaggedTensor, on the CPU."""
         return convert.to_torchrec(*records_of(self.to(CPU)))
-
-    # What tbe reads until it takes a BatchView.
-    _keys = property(lambda self: self._layout.keys)
-    _strides = property(lambda self: self._layout.strides)
-    _inverse_indices = property(lambda self: self._layout.inverse)
-    _values = property(lambda self: self._bags.values)
-    _weights = property(lambda self: self._bags.weights)
-    _fault = property(lambda self: self._bags.fault)
-    _key_bags = property(lambda self: lambda: self._layout.firsts)
-    _key_offsets = offset_per_key
-    _raise_fault = staticmethod(faults.raise_fault)
-    _trusted = staticmethod(
-        lambda k, v, w, o, s, d: batch_of(layout_of(tuple(k), tuple(s)), Bags(d, v, w, None, o.view()))
-    )
 
 
 def batch_of(layout: KeyLayout, bags: Bags) -> KeyedJaggedTensor:

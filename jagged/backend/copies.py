@@ -1,7 +1,5 @@
 """Moving bytes between uint8 arrays in CPU kernels. Nothing here checks bounds."""
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 
@@ -17,12 +15,16 @@ def _address(m: Emitter, array: Pointer, index: Vector) -> Vector:
 
 
 @primitive()
-def _copy_bytes(m: Emitter, /, out: Pointer, first: Vector, source: Pointer, start: Vector, size: Vector) -> None:
+def _copy_bytes(
+    m: Emitter, /, out: Pointer, first: Vector, source: Pointer, start: Vector, size: Vector
+) -> None:
     m.copy(out.at(first), source.at(start), size)
 
 
 @primitive()
-def _pad_line(m: Emitter, /, out: Pointer, first: Vector, source: Pointer, start: Vector, size: Vector, padding: Pointer) -> None:
+def _pad_line(
+    m: Emitter, /, out: Pointer, first: Vector, source: Pointer, start: Vector, size: Vector, padding: Pointer
+) -> None:
     to, origin = _address(m, out, first), _address(m, source, start)
     filler = m.load(_address(m, padding, m.constant(0, np.int64)), np.uint8, _VECTOR, 1)
     for part in range(0, CACHE_LINE, _VECTOR):

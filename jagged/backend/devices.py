@@ -25,6 +25,7 @@ Arguments = ParamSpec("Arguments")
 SIMULATED = bool(numba.config.ENABLE_CUDASIM)
 _DLPACK_GPUS = (2, 13)  # device memory, and managed memory
 _ON_HOST = {np.ndarray, type(None), bool, int, float, str, bytes, range, slice, type}
+_DATA = {bool, int, float, str, bytes, list}  # a list that starts with one of these is not searched
 _gpus: dict[int, gpu.Gpu] = {}
 
 
@@ -93,8 +94,8 @@ def _locate(value: Any, devices: set[Device], borrowed: list[object]) -> Any:
         return value
     if kind is list or kind is tuple or isinstance(value, dict):
         items = value if kind in (list, tuple) else list(value.values())
-        if not items or (items is value and type(items[0]) in (int, float, str, list)):
-            return value  # data, which may be long
+        if not items or (items is value and type(items[0]) in _DATA):
+            return value
         before = len(borrowed)
         items = [_locate(item, devices, borrowed) for item in items]
         if len(borrowed) == before:
@@ -110,12 +111,15 @@ def _locate(value: Any, devices: set[Device], borrowed: list[object]) -> Any:
 
 
 def follows_data(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Run a public call on the GPU that holds its arguments: arrays, objects with a `_device`, or lists of those."""
+    """Run a public call on the GPU of its arguments: arrays, objects with a `_device`, or lists of those."""
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         for value in (*arguments, *options.values()) if options else arguments:
-            if type(value) not in _ON_HOST and getattr(value, "_device", None) is not CPU:
+            kind = type(value)
+            if kind in _ON_HOST or getattr(value, "_device", None) is CPU:
+                continue
+            if kind is not list or (value and type(value[0]) not in _DATA):  # type: ignore[index]
                 return _call_where_the_data_is(function, arguments, options)
         return function(*arguments, **options)
 
@@ -135,7 +139,7 @@ def _call_where_the_data_is(
     if len(devices) > 1:
         raise ValueError(
             f"the arguments of {function.__qualname__} are on different GPUs, "
-            f"{' and '.join(sorted(device.label for device in devices))}; move them to one, as with .to('cuda:1')"
+            f"{' and '.join(sorted(device.label for device in devices))}; move them to one with .to()"
         )
     device = devices.pop()
     try:

@@ -66,7 +66,9 @@ def _run(optimizer: HasRule, step: int | OfStep, graph: Graph, inputs: list[Symb
     return outputs
 
 
-def _run_all_paths(optimizer: HasRule, step: int | OfStep, graph: Graph, inputs: list[Symbol]) -> list[Symbol]:
+def _run_all_paths(
+    optimizer: HasRule, step: int | OfStep, graph: Graph, inputs: list[Symbol]
+) -> list[Symbol]:
     """Take each `if` on a per-row value both ways, and join the results with `where`."""
     pending: list[list[bool]] = [[]]
     merged: list[Symbol] = []

@@ -2,8 +2,7 @@
 
 import dataclasses
 import json
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,19 @@ from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, Array, dtype_named
 from jagged.backend.runtime.memory import require_memory
 from optim import Optimizer
-from tbe._checkpoint.optimizers import checked_classes, describe_optimizers, restore_optimizers
+from tbe._checkpoint.optimizers import describe_optimizers, restore_optimizers
 from tbe._tables.quantized import Quantized
-from tbe._tables.store import Contents, Settings, Store, checked_settings
 from tbe._tables.schema import checked_tables
+from tbe._tables.store import Contents, Settings, Store, checked_settings
 from tbe._tables.table import Table
 
 _FORMAT, _VERSION = "jagged-tbe collection", 1
-_KINDS = {"pooled": (True, False), "unpooled": (False, False), "quantized pooled": (True, True), "quantized unpooled": (False, True)}
+_KINDS = {
+    "pooled": (True, False),
+    "unpooled": (False, False),
+    "quantized pooled": (True, True),
+    "quantized unpooled": (False, True),
+}
 _TABLE_FIELDS = (
     *("name", "num_embeddings", "embedding_dim", "features"),
     *("pooling", "dtype", "padding_idx", "trainable"),
@@ -61,7 +65,9 @@ def restore_table(record: dict[str, Any], optimizers: Sequence[Optimizer]) -> Ta
     fields = {field: record[field] for field in (*_TABLE_FIELDS, "init")}
     if "poolings" in record:
         fields["features"] = dict(zip(record["features"], record["poolings"], strict=True))
-    return Table(**fields, init_scale=record.get("init_scale"), optimizer=_numbered(optimizers, record["optimizer"]))
+    return Table(
+        **fields, init_scale=record.get("init_scale"), optimizer=_numbered(optimizers, record["optimizer"])
+    )
 
 
 def restore_settings(record: dict[str, Any]) -> Settings:
@@ -89,7 +95,9 @@ def save(contents: Contents, path: FilePath) -> None:
         tables.append(record)
         tensors |= named_tensors(name, store.weights, store.state)
     description = {
-        "kind": next(kind for kind, facts in _KINDS.items() if facts == (contents.pooled, stores[0].packed is not None)),
+        "kind": next(
+            kind for kind, facts in _KINDS.items() if facts == (contents.pooled, stores[0].packed is not None)
+        ),
         "step": contents.step,
         "lags": dict(contents.lags),
         "settings": dataclasses.asdict(contents.settings),

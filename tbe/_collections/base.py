@@ -60,7 +60,7 @@ class Collection(PickledByName):
 
     @follows_data
     def to(self, device: str) -> Self:
-        """This collection on "cpu", "cuda" or "cuda:N": itself, or a copy that shares optimizers and encoders."""
+        """This collection on `device`: itself, or a copy that shares only the optimizers and encoders."""
         target = get_device(device)
         if target is self._device:
             return self
@@ -77,9 +77,13 @@ class Collection(PickledByName):
     @follows_data
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         def independent(store: Store) -> Store:
-            own, optimizer, encoder = copy.deepcopy((store.table.optimizer, store.optimizer, store.encoder), memo)
+            own, optimizer, encoder = copy.deepcopy(
+                (store.table.optimizer, store.optimizer, store.encoder), memo
+            )
             table = dataclasses.replace(store.table, optimizer=own)
-            return dataclasses.replace(store.copy_to(self._device), table=table, optimizer=optimizer, encoder=encoder)
+            return dataclasses.replace(
+                store.copy_to(self._device), table=table, optimizer=optimizer, encoder=encoder
+            )
 
         contents = self._engine.read(lambda now: now._replace(stores=list(map(independent, now.stores))))
         return self._with(contents, self._device)
@@ -89,12 +93,18 @@ class Collection(PickledByName):
         def snapshot(contents: Contents) -> Contents:
             """Pickle reads it after the lock is gone."""
             encoders = copy.deepcopy([store.encoder for store in contents.stores])
-            stores = [dataclasses.replace(s.copy_to(CPU), encoder=e) for s, e in zip(contents.stores, encoders)]
+            stores = [
+                dataclasses.replace(s.copy_to(CPU), encoder=e) for s, e in zip(contents.stores, encoders)
+            ]
             return contents._replace(stores=stores)
 
         stores, _, settings, step, lags = self._engine.read(snapshot)
         plain = [
-            {**vars(s), "table": without_spent_init(s.table), "packed": s.packed and dataclasses.astuple(s.packed)}
+            {
+                **vars(s),
+                "table": without_spent_init(s.table),
+                "packed": s.packed and dataclasses.astuple(s.packed),
+            }
             for s in stores
         ]
         about = {"settings": dataclasses.asdict(settings), "step": step, "lags": dict(lags)}
@@ -105,8 +115,12 @@ class Collection(PickledByName):
             stores, name, settings, step, bounds = state
             contents, skipped = Contents(stores, self._pooled, settings, step), bounds.skipped()
         else:
-            stores = [Store(**{**s, "packed": s["packed"] and Quantized(*s["packed"])}) for s in state["stores"]]
-            contents = Contents(stores, self._pooled, Settings(**state["settings"]), state["step"], state["lags"])
+            stores = [
+                Store(**{**s, "packed": s["packed"] and Quantized(*s["packed"])}) for s in state["stores"]
+            ]
+            contents = Contents(
+                stores, self._pooled, Settings(**state["settings"]), state["step"], state["lags"]
+            )
             name, skipped = state["device"], state["skipped"]
         device = get_device(name)
         self._start(_copied(contents, device), device)  # aligned again
@@ -114,7 +128,9 @@ class Collection(PickledByName):
 
     def _repr_html_(self) -> str:
         now = self._engine.now
-        return display.as_html(type(self).__name__, list(now.stores.values()), self.device, now.step, self._pooled)
+        return display.as_html(
+            type(self).__name__, list(now.stores.values()), self.device, now.step, self._pooled
+        )
 
     def __repr__(self) -> str:
         return display.as_text(type(self).__name__, list(self._engine.now.stores.values()), self.device)

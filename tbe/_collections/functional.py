@@ -1,7 +1,7 @@
 """A pooled lookup in one table that the caller owns."""
 
 from jagged import KeyedJaggedTensor
-from jagged.backend.devices import CPU, device_of, follows_data
+from jagged.backend.devices import device_of, follows_data
 from jagged.backend.dtypes import FLOAT32, INT64, Array, is_real, is_row_dtype
 from jagged.internal import ArrayLike, as_array
 from optim import SparseGradient
@@ -23,7 +23,10 @@ def _around(given: ArrayLike, pooling: Pooling) -> Engine:
 
 
 def _batch(ids: ArrayLike, offsets: ArrayLike | None, given: ArrayLike | None) -> KeyedJaggedTensor:
-    indices, weights = as_array(ids, "indices"), None if given is None else as_array(given, "per_sample_weights")
+    indices, weights = (
+        as_array(ids, "indices"),
+        None if given is None else as_array(given, "per_sample_weights"),
+    )
     if indices.ndim != (2 if offsets is None else 1):
         raise ValueError(f"indices must be 1-D with offsets, or 2-D without; got shape {indices.shape}")
     if weights is not None and weights.shape != indices.shape:
@@ -38,7 +41,12 @@ def _batch(ids: ArrayLike, offsets: ArrayLike | None, given: ArrayLike | None) -
 
 @follows_data
 def embedding_bag(
-    weight: ArrayLike, indices: ArrayLike, offsets: ArrayLike | None = None, *, pooling: Pooling = "sum", per_sample_weights: ArrayLike | None = None
+    weight: ArrayLike,
+    indices: ArrayLike,
+    offsets: ArrayLike | None = None,
+    *,
+    pooling: Pooling = "sum",
+    per_sample_weights: ArrayLike | None = None,
 ) -> Array:
     """Pool bags of rows of `weight` into a float32 (B, dim) array.
 
@@ -64,4 +72,6 @@ def embedding_bag_backward(
     per_sample_weights: ArrayLike | None = None,
 ) -> SparseGradient:
     """The gradient of `embedding_bag` with respect to `weight`, given that of its output."""
-    return _around(weight, pooling).gradients(_batch(indices, offsets, per_sample_weights), grad, None)["weight"]
+    return _around(weight, pooling).gradients(_batch(indices, offsets, per_sample_weights), grad, None)[
+        "weight"
+    ]

@@ -13,7 +13,10 @@ from tbe._collections.quantized import QuantizedEmbeddingBagCollection, Quantize
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
 
 AnyCollection = (
-    EmbeddingBagCollection | EmbeddingCollection | QuantizedEmbeddingBagCollection | QuantizedEmbeddingCollection
+    EmbeddingBagCollection
+    | EmbeddingCollection
+    | QuantizedEmbeddingBagCollection
+    | QuantizedEmbeddingCollection
 )
 
 

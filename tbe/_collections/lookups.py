@@ -20,7 +20,9 @@ def pool(self: Collection, batch: BatchLike, *, features: Iterable[str] | None =
 
 
 @follows_data
-def gather(self: Collection, batch: BatchLike, *, features: Iterable[str] | None = None) -> dict[str, JaggedTensor]:
+def gather(
+    self: Collection, batch: BatchLike, *, features: Iterable[str] | None = None
+) -> dict[str, JaggedTensor]:
     """For each feature, or each of `features`, one row per id, in the bags of the batch."""
     return self._engine.gather(batch, features)
 
@@ -37,7 +39,7 @@ def scores(self: Collection, batch: BatchLike, queries: ArrayLike | KeyedTensor)
 def scores(
     self: Collection, batch: BatchLike, queries: ArrayLike | KeyedTensor | Mapping[str, ArrayLike]
 ) -> Array | dict[str, Array]:
-    """One float32 per id: its row, dotted with its sample's query. Padding scores 0, and weights play no part.
+    """One float32 per id: its row, dotted with its sample's query. Padding scores 0; weights play no part.
 
     A dict of `(samples, dim)` queries by output gives a dict of scores. An array shaped like the pooled
     output gives one score for each of `batch.values()`. The features must pool by sum.

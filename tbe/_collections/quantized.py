@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jagged import Encoder
-from jagged.backend.devices import CPU, Device, device_of, follows_data, get_device
+from jagged.backend.devices import CPU, Device, follows_data, get_device
 from jagged.backend.dtypes import FLOAT32, Array, row_dtype_name
 from jagged.backend.runtime.memory import require_memory
 from jagged.internal import ArrayLike, as_array, host_blocks
@@ -48,7 +48,11 @@ def _checked_bits(bits: Bits, tables: Sequence[Table]) -> list[int]:
 
 
 def _converted(
-    source: Array, width: int, dtype: DTypeLike, device: Device, convert: Callable[[np.ndarray, int], np.ndarray]
+    source: Array,
+    width: int,
+    dtype: DTypeLike,
+    device: Device,
+    convert: Callable[[np.ndarray, int], np.ndarray],
 ) -> Array:
     """A new array of `convert(block, first_row)` for each block of `source`."""
     if device is CPU:
@@ -168,11 +172,15 @@ class QuantizedEmbeddingCollection(_QuantizedTables):
 
 
 @overload
-def quantize(bags: EmbeddingBagCollection, bits: Bits, *, output_dtype: DTypeLike | None = None) -> QuantizedEmbeddingBagCollection: ...
+def quantize(
+    bags: EmbeddingBagCollection, bits: Bits, *, output_dtype: DTypeLike | None = None
+) -> QuantizedEmbeddingBagCollection: ...
 
 
 @overload
-def quantize(bags: EmbeddingCollection, bits: Bits, *, output_dtype: DTypeLike | None = None) -> QuantizedEmbeddingCollection: ...
+def quantize(
+    bags: EmbeddingCollection, bits: Bits, *, output_dtype: DTypeLike | None = None
+) -> QuantizedEmbeddingCollection: ...
 
 
 @follows_data
@@ -198,7 +206,9 @@ def quantize(
         settings = dataclasses.replace(settings, output_dtype=row_dtype_name(output_dtype, "output_dtype"))
 
     def quantized(contents: Contents) -> Contents:
-        encoders = copy.deepcopy([store.encoder for store in contents.stores])  # the original's may go on learning
+        encoders = copy.deepcopy(
+            [store.encoder for store in contents.stores]
+        )  # the original's may go on learning
         stores = [_quantized_store(*parts, device) for parts in zip(contents.stores, widths, encoders)]
         return Contents(stores, contents.pooled, settings)
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 
 from numpy.typing import DTypeLike
 
-from jagged import JaggedTensor, KeyedTensor
 from jagged.backend.devices import CPU, Device, follows_data, get_device
 from jagged.backend.dtypes import ROW_ITEMSIZES, Array
 from jagged.backend.runtime.memory import require_memory
@@ -79,7 +78,9 @@ class Trainable(Collection):
         self._engine.update(batch, grad, max_gradient)
 
     @follows_data
-    def gradients(self, batch: BatchLike, grad: GradientLike, *, max_gradient: float | None = None) -> Gradients:
+    def gradients(
+        self, batch: BatchLike, grad: GradientLike, *, max_gradient: float | None = None
+    ) -> Gradients:
         """The first half of `update`: a `SparseGradient` for each trainable table. Nothing changes."""
         return Gradients(self._engine.gradients(batch, grad, max_gradient))
 
@@ -90,7 +91,7 @@ class Trainable(Collection):
 
     @follows_data
     def reset_rows(self, table: str | Table, rows: ArrayLike) -> None:
-        """Draw those rows afresh, and zero their optimizer state. An array or function `init` counts as "uniform"."""
+        """Draw those rows afresh, and zero their state. An array or function `init` counts as "uniform"."""
         self._engine.change(lambda now, commit: editing.reset_rows(self._engine, now, commit, table, rows))
 
     @follows_data

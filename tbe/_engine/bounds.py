@@ -49,7 +49,7 @@ class Bounds:
         self._lock = ProcessLock()
 
     def settle(self, call: Call, along: Array | None = None) -> list[int]:
-        """Raise, warn or count. A device is read only under "raise", or for the integers `along`, which are returned."""
+        """Raise, warn or count. A GPU is read only under "raise", or to return the integers `along`."""
         device, status = call.plan.device, call.bags.status
         if device is not CPU and self.mode != "raise" and along is None:
             with self._lock():
@@ -67,7 +67,9 @@ class Bounds:
             if self.mode == "raise":
                 raise IndexError(describe_bad_id(call.plan.schema, view_of(call.source)))
             if self.mode == "warn":
-                warn(f"skipped {bad_ids} bad id(s); {describe_bad_id(call.plan.schema, view_of(call.source))}")
+                warn(
+                    f"skipped {bad_ids} bad id(s); {describe_bad_id(call.plan.schema, view_of(call.source))}"
+                )
             self.add(bad_ids)
         return rest
 
@@ -94,4 +96,6 @@ class Bounds:
 
     def take_over(self, other: "Bounds", same_device: bool) -> None:
         """Start from the count of `other`. On its own device that needs no read."""
-        self._skipped, self._unread = (other._skipped, other._unread) if same_device else (other.skipped(), None)
+        self._skipped, self._unread = (
+            (other._skipped, other._unread) if same_device else (other.skipped(), None)
+        )

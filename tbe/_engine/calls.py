@@ -10,7 +10,16 @@ import numpy as np
 from jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from jagged.backend.devices import CPU, Device, device_of, to_host
 from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH, Array, is_real, is_row_dtype
-from jagged.internal import ArrayLike, BatchLike, BatchView, as_array, as_batch, key_offsets, trusted_batch, view_of
+from jagged.internal import (
+    ArrayLike,
+    BatchLike,
+    BatchView,
+    as_array,
+    as_batch,
+    key_offsets,
+    trusted_batch,
+    view_of,
+)
 from tbe._engine.sharing import Sharing, share
 from tbe._tables.fields import BAD_BATCH, Bags
 from tbe._tables.plan import Layout, Plan
@@ -35,13 +44,19 @@ def kernel_arrays(schema: Schema, view: BatchView, weighted: bool = True) -> tup
     """The ids and weights of a batch, in dtypes that kernels read."""
     device, ids, weights = view.device, view.values, view.weights if weighted else None
     if len(ids) > MAX_BATCH or len(view.offsets) - 1 > MAX_BATCH:
-        raise ValueError(f"the batch has {len(ids)} ids in {sum(view.strides)} bags; the limit is {MAX_BATCH}")
+        raise ValueError(
+            f"the batch has {len(ids)} ids in {sum(view.strides)} bags; the limit is {MAX_BATCH}"
+        )
     if ids.ndim != 1 or view.offsets.shape != (sum(view.strides) + 1,):
-        raise ValueError(f"ids must be 1-D, and not reshaped after their batch is built; got shape {ids.shape}")
+        raise ValueError(
+            f"ids must be 1-D, and not reshaped after their batch is built; got shape {ids.shape}"
+        )
     dtype = ids.dtype
     if dtype != INT32 and dtype != INT64:
         if dtype.kind not in "iu" and ids.size:
-            raise TypeError(f"ids must be integers, got {dtype}; convert them with astype, or with jagged.hash_ids")
+            raise TypeError(
+                f"ids must be integers, got {dtype}; convert them with astype, or with jagged.hash_ids"
+            )
         dtype = INT32 if dtype.itemsize < 4 else INT64  # a uint64 past int64 turns negative, and is still bad
     if weights is not None:
         if schema.by_max is not None:
@@ -78,7 +93,8 @@ def prepare(plan: AnyPlan, data: BatchLike, *, every_key: bool = False, weighted
     home = view.device
     if home is not device and home is not CPU:
         raise ValueError(
-            f"the batch is on {home.name} and the tables on the {device.label}; use batch.to('cpu') or bags.to('cuda')"
+            f"the batch is on {home.name} and the tables on the {device.label}; "
+            "use batch.to('cpu') or bags.to('cuda')"
         )
     if not every_key and (home is not device or (view.inverse is not None and not schema.pooled)):
         view = view_of(batch := _only_needed_keys(schema, batch))
@@ -97,7 +113,10 @@ def prepare(plan: AnyPlan, data: BatchLike, *, every_key: bool = False, weighted
     if view.fault is not None:
         status[BAD_BATCH:] = view.fault  # so that one read serves both
     sharing = None if view.inverse is None else share(plan, view)
-    weights, uses = plan.no_weights if weights is None else weights, plan.no_uses if sharing is None else sharing.uses
+    weights, uses = (
+        plan.no_weights if weights is None else weights,
+        plan.no_uses if sharing is None else sharing.uses,
+    )
     return Call(plan, batch, layout, Bags(layout.features, ids, offsets, weights, uses, status), sharing)
 
 
@@ -133,7 +152,9 @@ def _block(device: Device, block: ArrayLike | JaggedTensor, shape: tuple[int, in
     return array if is_row_dtype(array.dtype) else array.astype(FLOAT32)
 
 
-def flat_gradient(schema: Schema, device: Device, bags: list[int], grad: GradientLike, name: str = "grad") -> Array:
+def flat_gradient(
+    schema: Schema, device: Device, bags: list[int], grad: GradientLike, name: str = "grad"
+) -> Array:
     """`grad` laid out as the kernels' output is, given the rows of each output."""
     if isinstance(grad, KeyedTensor):
         if grad.key_dim() != 1 or not schema.pooled:
@@ -159,4 +180,6 @@ def require_finite(device: Device, arrays: Mapping[str, Array]) -> None:
         if bad:
             values = to_host(array).astype(FLOAT32)
             place = tuple(np.argwhere(~np.isfinite(values))[0].tolist())
-            raise ValueError(f"{name} holds {values[place]} at {list(place)}, and check_finite is on; nothing was changed")
+            raise ValueError(
+                f"{name} holds {values[place]} at {list(place)}, and check_finite is on; nothing was changed"
+            )

@@ -22,7 +22,9 @@ def _replacing(engine: Engine, now: Snapshot, store: Store, lags: Mapping[str, i
     return engine.snapshot({**now.stores, store.table.name: store}.values(), now.step, lags)
 
 
-def reset_rows(engine: Engine, now: Snapshot, commit: Commit, table: str | Table, rows: ArrayLike) -> Snapshot:
+def reset_rows(
+    engine: Engine, now: Snapshot, commit: Commit, table: str | Table, rows: ArrayLike
+) -> Snapshot:
     store, ids = now.store(table), to_host(as_array(rows, "rows"))
     name, count = store.table.name, store.table.num_embeddings
     if ids.size and ids.dtype.kind not in "iu":
@@ -30,7 +32,9 @@ def reset_rows(engine: Engine, now: Snapshot, commit: Commit, table: str | Table
     ids = np.unique(ids)
     if len(ids):
         if ids[0] < 0 or ids[-1] >= count:
-            raise IndexError(f"row {ids[0] if ids[0] < 0 else ids[-1]} is outside table {name!r}, which has {count} rows")
+            raise IndexError(
+                f"row {ids[0] if ids[0] < 0 else ids[-1]} is outside table {name!r}, which has {count} rows"
+            )
         store.require_writable()
         ids = ids.astype(INT64)
         values: Array = engine.device.put(fresh_rows(store.table, engine.settings.seed, now.step, ids))

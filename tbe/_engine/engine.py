@@ -1,7 +1,6 @@
 """Lookups and steps, for any collection: check once, then run the kernels of the plan's device."""
 
 import contextlib
-import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -16,12 +15,20 @@ from jagged.backend.dtypes import FLOAT32, Array, dtype_named
 from jagged.backend.runtime.commit import Commit
 from jagged.internal import BatchLike, key_offsets, trusted_jagged_tensor, trusted_keyed_tensor, view_of
 from optim import SparseGradient
-from optim.internal import Target, check_fits, describe_table, overwriting, row_step, trace, trusted_gradient
+from optim.internal import check_fits, describe_table, overwriting, row_step, trace, trusted_gradient
 from tbe._engine import per_id, sharing
 from tbe._engine.bounds import Bounds
-from tbe._engine.calls import AnyPlan, Call, GradientLike, checked_limit, flat_gradient, outputs_named, prepare, require_finite
+from tbe._engine.calls import (
+    AnyPlan,
+    Call,
+    GradientLike,
+    checked_limit,
+    flat_gradient,
+    outputs_named,
+    prepare,
+    require_finite,
+)
 from tbe._engine.locks import WriteLock
-from tbe._tables.initial import table_seed
 from tbe._tables.plan import GroupStep, Step
 from tbe._tables.schema import Schema, listed
 from tbe._tables.store import Contents, Store
@@ -59,7 +66,7 @@ def _in_order(queue: Context, order: Context, function: Callable[..., Result], *
 
 
 class Engine:
-    """Owns a collection's tables, plan, bounds, step counts and lock. The caller makes its device current."""
+    """Owns a collection's tables, plan, bounds, step counts and lock. Callers make its device current."""
 
     def __init__(self, contents: Contents, device: Device) -> None:
         self.device, self.pooled, self.settings = device, contents.pooled, contents.settings
@@ -74,27 +81,37 @@ class Engine:
         self.now = device.call(self._in_order, self.snapshot, contents.stores, contents.step, contents.lags)
 
     def snapshot(self, stores: Iterable[Store], step: int, lags: Mapping[str, int]) -> Snapshot:
-        by_name, lags = {store.table.name: store for store in stores}, {name: n for name, n in lags.items() if n}
+        by_name, lags = (
+            {store.table.name: store for store in stores},
+            {name: n for name, n in lags.items() if n},
+        )
         schema = Schema.of([store.table for store in by_name.values()], self.pooled)
-        plan = (CpuPlan if self.device is CPU else CudaPlan)(schema, by_name, self.device, self.settings, lags)
+        plan = (CpuPlan if self.device is CPU else CudaPlan)(
+            schema, by_name, self.device, self.settings, lags
+        )
         return Snapshot(by_name, plan, step, lags)
 
     def read(self, reader: Callable[[Contents], Result]) -> Result:
         """Call `reader` while nothing changes the tables. Lookups go on."""
         with self.lock(), contextlib.nullcontext() if self._in_progress.locked() else self._in_progress:
             now = self._in_order(lambda: self.now)
-            result = reader(Contents(list(now.stores.values()), self.pooled, self.settings, now.step, now.lags))
+            result = reader(
+                Contents(list(now.stores.values()), self.pooled, self.settings, now.step, now.lags)
+            )
             return self._in_order(lambda: result)
 
-    def change(self, prepare_writes: Callable[[Snapshot, Commit], Snapshot], finish: Context = contextlib.AbstractContextManager[object]
-Finish = Commit.run) -> None:
-        """The one way in which tables change: prepare, check, then a commit that nothing can cut in two.
+    def change(
+        self, prepare_writes: Callable[[Snapshot, Commit], Snapshot], finish: Finish = Commit.run
+    ) -> None:
+        """The one way in which tables change: prepare, check, then a commit that nothing can cut.
 
-        `prepare_writes` does all that can fail, adds its writes to the commit, and returns what follows them.
+        `prepare_writes` does all that can fail, adds its writes to the commit, and returns what follows.
         """
         with self.lock():
             if self._in_progress.locked():
-                raise RuntimeError("a signal handler cannot change a collection that is being stepped or saved")
+                raise RuntimeError(
+                    "a signal handler cannot change a collection that is being stepped or saved"
+                )
             with self._in_progress, self._queue, self._order:
                 before, commit = self.now, Commit()
                 after = prepare_writes(before, commit)
@@ -176,9 +193,15 @@ Finish = Commit.run) -> None:
             positions = schema.positions(view.keys)
             for _, feature, table, pooling in schema.outputs:
                 if pooling != "sum":
-                    raise ValueError(f"scores needs features that pool by sum, but {feature!r} of table {table.name!r} pools by {pooling}")
+                    raise ValueError(
+                        f"scores needs features that pool by sum, but "
+                        f"{feature!r} of table {table.name!r} pools by {pooling}"
+                    )
                 if view.inverse is not None and view.strides[positions[feature]] < view.samples:
-                    warn(f"samples share the bags of {feature!r}, so an id's score is the sum over them; use batch.expand()")
+                    warn(
+                        f"samples share the bags of {feature!r}, so an id's score is the sum over them; "
+                        "use batch.expand()"
+                    )
             products = per_id.dot_rows(call, flat)
             self.bounds.settle(call)
             if not by_key:
@@ -188,7 +211,9 @@ Finish = Commit.run) -> None:
                 found[key] = products[copy, offsets[positions[feature]] : offsets[positions[feature] + 1]]
             return found
 
-    def gradients(self, batch: BatchLike, grad: GradientLike, max_gradient: float | None) -> dict[str, SparseGradient]:
+    def gradients(
+        self, batch: BatchLike, grad: GradientLike, max_gradient: float | None
+    ) -> dict[str, SparseGradient]:
         """A step whose tables hold only the batch's rows, and whose rule keeps the gradient."""
         device, keep, limit = self.device, overwriting(), checked_limit(max_gradient)
         with self._queue, self._order:
@@ -196,7 +221,10 @@ Finish = Commit.run) -> None:
             plan, sources = call.plan, per_id.gradient_sources(call, gradient)
             runs = plan.group_by_row(call.layout, call.bags)
             runs, rows = plan.renumber(runs, functools.partial(self.bounds.settle, call))
-            sums = [device.rows((len(r), s.table.embedding_dim), FLOAT32, zeroed=True) for r, s in zip(rows, plan.stores)]
+            sums = [
+                device.rows((len(r), s.table.embedding_dim), FLOAT32, zeroed=True)
+                for r, s in zip(rows, plan.stores)
+            ]
             groups, commit = [], Commit()
             for group, source in zip(plan.updates, sources):
                 how = row_step(device, sums[group.tables.start : group.tables.stop], [], False, keep.program)
@@ -204,14 +232,21 @@ Finish = Commit.run) -> None:
             tables = plan.describe([describe_table(device, array, ()) for array in sums])
             plan.step_runs(commit, call.bags, runs, Step(groups, tables, limit))
             commit.run()
-        found = {s.table.name: (r, array, s.table.num_embeddings) for s, r, array in zip(plan.stores, rows, sums) if s.table.trainable}
-        return {o.table.name: trusted_gradient(*found[o.table.name]) for o in plan.schema.outputs if o.table.name in found}
+        found = {
+            s.table.name: (r, array, s.table.num_embeddings)
+            for s, r, array in zip(plan.stores, rows, sums)
+            if s.table.trainable
+        }
+        return {
+            o.table.name: trusted_gradient(*found[o.table.name])
+            for o in plan.schema.outputs
+            if o.table.name in found
+        }
 
     # Steps
 
     def update(
-        self, batch: BatchLike, grad: GradientLike, max_gradient: float | None, finish: Context = contextlib.AbstractContextManager[object]
-Finish = Commit.run
+        self, batch: BatchLike, grad: GradientLike, max_gradient: float | None, finish: Finish = Commit.run
     ) -> None:
         def prepare_writes(now: Snapshot, commit: Commit) -> Snapshot:
             call, gradient, limit = self._backward(now.plan, batch, grad, checked_limit(max_gradient))
@@ -231,14 +266,15 @@ Finish = Commit.run
         self.change(prepare_writes, finish)
 
     def apply(
-        self, gradients: Mapping[str, SparseGradient], finish: Context = contextlib.AbstractContextManager[object]
-Finish = Commit.run, idle: Collection[str] = ()
+        self, gradients: Mapping[str, SparseGradient], finish: Finish = Commit.run, idle: Collection[str] = ()
     ) -> None:
         """One step of the rows that `gradients` names. The `t` of the `idle` tables stands still."""
 
         def prepare_writes(now: Snapshot, commit: Commit) -> Snapshot:
             if not isinstance(gradients, Mapping):
-                raise TypeError(f"gradients must map table names to SparseGradient, got {type(gradients).__name__}")
+                raise TypeError(
+                    f"gradients must map table names to SparseGradient, got {type(gradients).__name__}"
+                )
             by_name = {now.store(table).table.name: gradient for table, gradient in gradients.items()}
             if len(by_name) < len(gradients):
                 raise ValueError("gradients names a table twice")
@@ -253,10 +289,14 @@ Finish = Commit.run, idle: Collection[str] = ()
                 rule = trace(store.optimizer, now.t(name), store.table.embedding_dim)
                 now.plan.target(name).step(commit, rule, now.t(name), gradient.rows, values)
             if self.settings.check_finite:
-                require_finite(self.device, {f"the gradient of table {name!r}": g.values for name, g in by_name.items()})
+                require_finite(
+                    self.device, {f"the gradient of table {name!r}": g.values for name, g in by_name.items()}
+                )
             lags = {**now.lags, **{name: now.lags.get(name, 0) + 1 for name in idle}}
             stores = now.plan.stores
-            if idle and any(len({lags.get(stores[t].table.name, 0) for t in g.tables}) > 1 for g in now.plan.updates):
+            if idle and any(
+                len({lags.get(stores[t].table.name, 0) for t in g.tables}) > 1 for g in now.plan.updates
+            ):
                 return self.snapshot(now.stores.values(), now.step + 1, lags)  # a kernel call has one `t`
             return Snapshot(now.stores, now.plan, now.step + 1, lags)
 

@@ -6,14 +6,26 @@ from typing import Any
 import numpy as np
 
 from jagged.backend import rows
-from jagged.backend.compiler.primitives import atomic_add, primitive
+from jagged.backend.compiler.primitives import primitive
 from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import ItemKernel, item_kernel
 from jagged.backend.rows import RowShape
 from tbe._engine.calls import Call
 from tbe._tables.fields import (
-    ADDRESS, BAGS, COPY, FIRST_BAG, MEAN, PADDING, POOLING, ROWS, START, STRIDE, Bags, bag_bounds, count_ids,
+    ADDRESS,
+    BAGS,
+    COPY,
+    FIRST_BAG,
+    MEAN,
+    PADDING,
+    POOLING,
+    ROWS,
+    START,
+    STRIDE,
+    Bags,
+    bag_bounds,
+    count_ids,
     report_bad_ids,
 )
 from tbe._tables.plan import Group
@@ -69,7 +81,10 @@ def _route_kernel(shape: RowShape, table_rows: Format, gradients: Dense, routed:
 @functools.cache
 def _dot_kernel(shape: RowShape, table_rows: Format, gradients: Dense) -> ItemKernel:
     new_row, add_row = rows.new_row(shape), rows.add_row(shape, gradients)
-    dot_row, prefetch_row = rows.dot_row(shape, table_rows), rows.prefetch_row(table_rows.row_bytes(shape.dim))
+    dot_row, prefetch_row = (
+        rows.dot_row(shape, table_rows),
+        rows.prefetch_row(table_rows.row_bytes(shape.dim)),
+    )
     row_bytes, itemsize = table_rows.row_bytes(shape.dim), gradients.itemsize
 
     @item_kernel
@@ -80,7 +95,12 @@ def _dot_kernel(shape: RowShape, table_rows: Format, gradients: Dense) -> ItemKe
         if sample >= feature[BAGS]:
             return
         start, stop = bag_bounds(bags, feature[FIRST_BAG] + sample)
-        table, limit, padding, products = feature[ADDRESS], feature[ROWS], feature[PADDING], out[feature[COPY]]
+        table, limit, padding, products = (
+            feature[ADDRESS],
+            feature[ROWS],
+            feature[PADDING],
+            out[feature[COPY]],
+        )
         count = max(1, count_ids(ids, start, stop, limit, padding)) if feature[POOLING] == MEAN else 1
         upstream = new_row()
         add_row(upstream, gradient + (feature[START] + sample * feature[STRIDE]) * itemsize, _ONE)
@@ -118,7 +138,13 @@ def gradient_sources(call: Call, gradient: Array) -> list[Array]:
             if (dim := group.shape.dim) not in routed:
                 routed[dim] = device.rows((plan.copies * len(call.bags.ids), dim), FLOAT32)
             formats = plan.format_of(gradient), Dense.on(device.name, "float32", 4 * dim)
-            _launch(_route_kernel(group.shape, group.rows, *formats), call, group, gradient, device.address(routed[dim]))
+            _launch(
+                _route_kernel(group.shape, group.rows, *formats),
+                call,
+                group,
+                gradient,
+                device.address(routed[dim]),
+            )
     return [routed[group.shape.dim] if group.maximum else gradient for group in plan.updates]
 
 

@@ -50,12 +50,23 @@ def share(plan: Plan[Any], view: BatchView) -> Sharing:
 
 @functools.cache
 def _spread_kernel(shape: RowShape, pooled: Dense, output: Dense) -> ItemKernel:
-    new_row, add_row, store_row = rows.new_row(shape), rows.add_row(shape, pooled), rows.store_row(shape, output)
+    new_row, add_row, store_row = (
+        rows.new_row(shape),
+        rows.add_row(shape, pooled),
+        rows.store_row(shape, output),
+    )
     itemsize = output.itemsize
 
     @item_kernel
     def spread_rows(
-        item: int, lane: int, lanes: int, stored: Array, features: Array, stored_bags: Array, source: int, out: int
+        item: int,
+        lane: int,
+        lanes: int,
+        stored: Array,
+        features: Array,
+        stored_bags: Array,
+        source: int,
+        out: int,
     ) -> None:
         sample, f = item // len(features), item % len(features)
         bag, row = stored_bags[features[f, FIRST_BAG] + sample] - stored[f, FIRST_BAG], new_row()
@@ -74,7 +85,9 @@ def spread(plan: Plan[Any], stored: Layout, sharing: Sharing, pooled: Array, out
         kernel = _spread_kernel(group.shape, plan.format_of(pooled), plan.format_of(out))
         arrays = stored.features[part], layout.features[part], sharing.stored_bags
         addresses, items = (device.address(pooled), device.address(out)), len(group.features) * layout.samples
-        device.launch(kernel, items, *arrays, *addresses, lanes=group.shape.lanes, work=4 * items * group.shape.dim)
+        device.launch(
+            kernel, items, *arrays, *addresses, lanes=group.shape.lanes, work=4 * items * group.shape.dim
+        )
 
 
 @functools.cache

@@ -42,7 +42,7 @@ class Bags(NamedTuple):
 
 @inline
 def bag_bounds(bags: Bags, bag: int) -> tuple[int, int]:
-    """Where a bag lies in the ids. It is empty if no sample uses it, or if it lies outside, which is reported."""
+    """Where a bag lies in the ids. It is empty if unused, or if it lies outside, which is reported."""
     # Unsigned indices need no code for wraparound.
     start, stop = int(bags.offsets[np.uint64(bag)]), int(bags.offsets[np.uint64(bag + 1)])
     if (start < 0) | (stop < start) | (stop > len(bags.ids)):

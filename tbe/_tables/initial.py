@@ -67,7 +67,8 @@ def fill(out: Array, table: Table, seed: int, rows: range, columns: range) -> No
     device, source, height = device_of(out), device_of(table.init), _BLOCK_ELEMENTS // table.embedding_dim
     if source is not device and CPU not in (source, device):
         raise ValueError(
-            f"table {table.name!r}: init is on {source.label} and the collection on {device.label}; move it first"
+            f"table {table.name!r}: init is on {source.label} and the collection on {device.label}; "
+            "move it first"
         )
     for index in () if starts_at_zero(table) else range(rows.start // height, -(-rows.stop // height)):
         drawn = range(index * height, min((index + 1) * height, table.num_embeddings))

@@ -83,12 +83,19 @@ class Plan(abc.ABC, Generic[Runs]):
             return table.embedding_dim, table.dtype, store.packed, schema.pooled and table.pooling == "max"
 
         def update_kind(store: Store) -> Hashable:
-            return lookup_kind(store), store.table.trainable, id(store.optimizer), lags.get(store.table.name, 0)
+            return (
+                lookup_kind(store),
+                store.table.trainable,
+                id(store.optimizer),
+                lags.get(store.table.name, 0),
+            )
 
         ranks: dict[Hashable, int] = {}
         self.stores = sorted(
             (stores[name] for name in places),
-            key=lambda store: [ranks.setdefault(kind(store), len(ranks)) for kind in (lookup_kind, update_kind)],
+            key=lambda store: [
+                ranks.setdefault(kind(store), len(ranks)) for kind in (lookup_kind, update_kind)
+            ],
         )
         by_table = [places[store.table.name] for store in self.stores]
         self.order = list(itertools.chain(*by_table))  # the declared place of each of the plan's features
@@ -103,7 +110,9 @@ class Plan(abc.ABC, Generic[Runs]):
         self.read_only = [store for store in self.stores if store.table.trainable and store.read_only]
         self.written = Written(span for store in self.stores for span in spans_of(device, store.arrays))
         about = [(store, table_seed(settings.seed, store.table.name)) for store in self.stores]
-        self.tables = self.describe([describe_table(device, s.weights, s.state.values(), seed, s.origin) for s, seed in about])
+        self.tables = self.describe(
+            [describe_table(device, s.weights, s.state.values(), seed, s.origin) for s, seed in about]
+        )
         self._stochastic, self._features = settings.stochastic_rounding, self._describe_features(by_table)
         self.no_weights, self.no_uses = device.xp.empty(0, np.float32), device.xp.empty(0, np.int64)
         # What has been worked out before. None of it can go stale.
@@ -126,7 +135,10 @@ class Plan(abc.ABC, Generic[Runs]):
             row_bytes = dim * stores[0].weights.itemsize
             rows: Format = stores[0].packed or Dense.on(device.name, str(table.dtype), row_bytes, *addresses)
             features = range(self.first_features[first], self.first_features[last])
-            shape, maximum = RowShape.on(device.name, dim, rows.itemsize), self.schema.pooled and table.pooling == "max"
+            shape, maximum = (
+                RowShape.on(device.name, dim, rows.itemsize),
+                self.schema.pooled and table.pooling == "max",
+            )
             groups.append(Group(range(first, last), features, shape, rows, maximum))
             first = last
         return groups
@@ -137,7 +149,13 @@ class Plan(abc.ABC, Generic[Runs]):
         for index, (store, places) in enumerate(zip(self.stores, by_table)):
             table = store.table
             padding = -1 if table.padding_idx is None else table.padding_idx
-            about = (index, self.device.address(store.weights), table.num_embeddings, table.embedding_dim, padding)
+            about = (
+                index,
+                self.device.address(store.weights),
+                table.num_embeddings,
+                table.embedding_dim,
+                padding,
+            )
             for place in places:
                 pooling = POOLINGS.index(self.schema.outputs[place].pooling)
                 rows.append((*about, pooling, table.trainable, self.schema.copies[place], 0, 0, 0, 0))
@@ -168,7 +186,10 @@ class Plan(abc.ABC, Generic[Runs]):
         by_feature = schema.positions(keys)
         positions = [by_feature[output.feature] for output in schema.outputs]
         bags = [strides[position] for position in positions]
-        starts = [0, *itertools.accumulate([n * d for n, d in zip(bags, schema.dims)] if stacked else schema.dims)]
+        starts = [
+            0,
+            *itertools.accumulate([n * d for n, d in zip(bags, schema.dims)] if stacked else schema.dims),
+        ]
         features = self._features.copy()
         features[:, FIRST_BAG:] = [
             (first_bags[positions[i]], bags[i], starts[i], schema.dims[i] if stacked else schema.width)
@@ -187,7 +208,10 @@ class Plan(abc.ABC, Generic[Runs]):
         how = self._row_steps.get(group.tables)
         if how is None or (how.program is not program and how.program != program):
             stores = self.stores[group.tables.start : group.tables.stop]
-            arrays = [store.weights for store in stores], [a for store in stores for a in store.state.values()]
+            arrays = (
+                [store.weights for store in stores],
+                [a for store in stores for a in store.state.values()],
+            )
             how = self._row_steps[group.tables] = row_step(self.device, *arrays, self._stochastic, program)
         return how
 
@@ -196,7 +220,9 @@ class Plan(abc.ABC, Generic[Runs]):
         if table not in self._targets:
             stores, _, settings, _ = self._made_from
             store, seed = stores[table], table_seed(settings.seed, table)
-            self._targets[table] = Target(store.weights, store.arrays[1:], seed, store.origin, self._stochastic)
+            self._targets[table] = Target(
+                store.weights, store.arrays[1:], seed, store.origin, self._stochastic
+            )
         return self._targets[table]
 
     # The stages of a lookup and of a step. `tbe.reference` has the same ones in plain NumPy.
@@ -207,7 +233,7 @@ class Plan(abc.ABC, Generic[Runs]):
 
     @abc.abstractmethod
     def group_by_row(self, layout: Layout, bags: Bags) -> Runs:
-        """Check every id, pair it with the source of its gradient, and sort the pairs. No table is written."""
+        """Check every id, pair it with the source of its gradient, and sort the pairs. It writes no table."""
 
     @abc.abstractmethod
     def step_runs(self, commit: Commit, bags: Bags, runs: Runs, step: Step) -> None:
@@ -217,5 +243,5 @@ class Plan(abc.ABC, Generic[Runs]):
     def renumber(self, runs: Runs, read: Callable[[Array | None], list[int]]) -> tuple[Runs, Sequence[Array]]:
         """Replace each row by its rank among its table's rows in the batch, and list those rows.
 
-        `read` must be called once. It raises what the status holds, and brings any integers to the host with it.
+        `read` must be called once. It raises what the status holds, and brings integers to the host too.
         """

@@ -76,7 +76,8 @@ class Schema:
         places = {place for key in keys for place in self._places.get(key, ()) if self.keys[place] == key}
         if not places or len(places) != len(keys):
             raise ValueError(
-                f"{argument} must have one or more of the output's keys {listed(self.keys)}, got {listed(keys)}"
+                f"{argument} must have one or more of the output's keys {listed(self.keys)}, "
+                f"got {listed(keys)}"
             )
         return tuple(sorted(places))
 

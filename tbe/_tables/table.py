@@ -59,7 +59,9 @@ class Table(PickledByName):
     features: Sequence[str] | Mapping[str, Pooling] = None  # type: ignore[assignment]
     pooling: Pooling = "sum"
     dtype: DTypeLike = "float32"
-    init: Init | ArrayLike | Callable[[np.random.Generator, tuple[int, int]], ArrayLike] = field(default="uniform", repr=False)
+    init: Init | ArrayLike | Callable[[np.random.Generator, tuple[int, int]], ArrayLike] = field(
+        default="uniform", repr=False
+    )
     init_scale: float | None = field(default=None, repr=False)
     optimizer: Optimizer | None = None
     padding_idx: int | None = None
@@ -98,17 +100,25 @@ class Table(PickledByName):
         object.__setattr__(self, name, value)
 
     def _integer(self, name: str, low: int, high: int) -> int:
-        value = checked_integer(getattr(self, name), f"table {self.name!r}: {name}", low, high, allow_bool=False)
+        value = checked_integer(
+            getattr(self, name), f"table {self.name!r}: {name}", low, high, allow_bool=False
+        )
         self._set(name, value)
         return value
 
     def _set_features(self, owner: str) -> None:
-        given = self.features if isinstance(self.features, Mapping) else getattr(self.features, "poolings", {})
+        given = (
+            self.features if isinstance(self.features, Mapping) else getattr(self.features, "poolings", {})
+        )
         features = self._checked_features(owner)
-        poolings = {name: given[name] if isinstance(given.get(name), str) else self.pooling for name in features}
+        poolings = {
+            name: given[name] if isinstance(given.get(name), str) else self.pooling for name in features
+        }
         for name, pooling in poolings.items():
             if pooling not in POOLINGS:
-                raise ValueError(f"{owner}: the pooling of {name!r} must be one of {POOLINGS}, got {pooling!r}")
+                raise ValueError(
+                    f"{owner}: the pooling of {name!r} must be one of {POOLINGS}, got {pooling!r}"
+                )
         if len(kinds := set(poolings.values())) == 1:
             self._set("pooling", kinds.pop())
         elif "max" in (*kinds, self.pooling):
@@ -143,7 +153,7 @@ class Table(PickledByName):
         if isinstance(init, str):
             if init not in get_args(Init):
                 raise ValueError(
-                    f"{owner}: init must be 'uniform', 'normal', 'zeros', an array or a function, got {init!r}"
+                    f"{owner}: init must be one of {get_args(Init)}, an array or a function, got {init!r}"
                 )
         elif not callable(init):
             init = np.asarray(init) if device_of(init) is CPU else native(init)

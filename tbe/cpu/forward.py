@@ -7,7 +7,6 @@ import numpy as np
 from numba import uint64
 
 from jagged.backend import rows
-from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense, Format
@@ -16,7 +15,18 @@ from jagged.backend.rows import RowShape
 from jagged.backend.runtime import threads
 from jagged.backend.runtime.memory import CACHE_LINE
 from tbe._tables.fields import (
-    ADDRESS, BAGS, FIRST_BAG, MEAN, PADDING, POOLING, ROWS, START, STRIDE, Bags, bag_bounds, report_bad_ids,
+    ADDRESS,
+    BAGS,
+    FIRST_BAG,
+    MEAN,
+    PADDING,
+    POOLING,
+    ROWS,
+    START,
+    STRIDE,
+    Bags,
+    bag_bounds,
+    report_bad_ids,
 )
 from tbe._tables.plan import Plan, Runs
 
@@ -34,14 +44,18 @@ def ids_ahead(row_bytes: int) -> int:
 
 
 @functools.cache
-def _kernel(shape: RowShape, table_rows: Format, output: Dense, maximum: bool, weighted: bool) -> Callable[..., None]:
+def _kernel(
+    shape: RowShape, table_rows: Format, output: Dense, maximum: bool, weighted: bool
+) -> Callable[..., None]:
     row_bytes, itemsize = table_rows.row_bytes(shape.dim), output.itemsize
     new_row, prefetch_row = rows.new_row(shape), rows.prefetch_row(row_bytes)
     add_row, max_row = rows.add_row(shape, table_rows), rows.max_row(shape, table_rows)
     divide_row, store_row = rows.divide_row(shape), rows.store_row(shape, output)
     ahead, ids_per_claim = ids_ahead(row_bytes), _BYTES_PER_CLAIM // max(row_bytes, 64)
 
-    def pool_bags(thread: int, threads: int, first: int, count: int, claims: Array, bags: Bags, out: int) -> None:
+    def pool_bags(
+        thread: int, threads: int, first: int, count: int, claims: Array, bags: Bags, out: int
+    ) -> None:
         features, ids, offsets, weights = bags.features, bags.ids, bags.offsets, bags.weights
         for turn in range(count):
             # Threads start on different features, so that a table's hot rows stay in one core's cache.

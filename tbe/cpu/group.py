@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint64
 
-from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import claim, cpu_kernel, inline
 from jagged.backend.runtime import threads
@@ -24,9 +23,9 @@ from tbe._tables.fields import (
     STRIDE,
     TRAINED,
     Bags,
-    report_bad_ids,
     bag_bounds,
     count_ids,
+    report_bad_ids,
 )
 from tbe._tables.plan import Layout, Plan
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numba import uint64
@@ -79,6 +78,20 @@ def add_step(commit: Commit, plan: Plan[Runs], bags: Bags, runs: Runs, step: Ste
     for group, how, t, numbers, gradient in step.groups:
         kernel = _kernel(how, gradient.dtype, step.limit is not None)
         first, end = runs.first_segments[group.tables.start], runs.first_segments[group.tables.stop]
-        calls.append((kernel, (first, end - first, *pairs, step.tables, t, step.limit or 0.0, CPU.address(gradient), numbers)))
+        calls.append(
+            (
+                kernel,
+                (
+                    first,
+                    end - first,
+                    *pairs,
+                    step.tables,
+                    t,
+                    step.limit or 0.0,
+                    CPU.address(gradient),
+                    numbers,
+                ),
+            )
+        )
     commit.kept.append(step)
     threads.run(calls, threads.threads_for(2 * len(bags.ids) * plan.row_bytes), commit)

@@ -10,7 +10,18 @@ from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import ItemKernel, item_kernel
 from jagged.backend.rows import RowShape
 from tbe._tables.fields import (
-    ADDRESS, BAGS, FIRST_BAG, MEAN, PADDING, POOLING, ROWS, START, STRIDE, Bags, bag_bounds, report_bad_ids,
+    ADDRESS,
+    BAGS,
+    FIRST_BAG,
+    MEAN,
+    PADDING,
+    POOLING,
+    ROWS,
+    START,
+    STRIDE,
+    Bags,
+    bag_bounds,
+    report_bad_ids,
 )
 from tbe._tables.plan import Layout, Plan, Runs
 

@@ -10,8 +10,23 @@ from jagged.backend.devices import Device
 from jagged.backend.dtypes import FLOAT32, INT64, Array
 from jagged.backend.kernels import item_kernel, lanes_for
 from tbe._tables.fields import (
-    BAGS, COPY, DIM, FIRST_BAG, MAX, MEAN, PADDING, POOLING, ROWS, START, STRIDE, TABLE, TRAINED, Bags,
-    bag_bounds, count_ids, report_bad_ids,
+    BAGS,
+    COPY,
+    DIM,
+    FIRST_BAG,
+    MAX,
+    MEAN,
+    PADDING,
+    POOLING,
+    ROWS,
+    START,
+    STRIDE,
+    TABLE,
+    TRAINED,
+    Bags,
+    bag_bounds,
+    count_ids,
+    report_bad_ids,
 )
 from tbe._tables.plan import Layout, Plan
 

@@ -79,7 +79,9 @@ def _table_of(key: int, targets: Targets) -> int:
 
 
 @functools.cache
-def _kernels(how: rules.RowStep, gradients: Dense, clamped: bool, scaled: bool) -> tuple[ItemKernel, ItemKernel]:
+def _kernels(
+    how: rules.RowStep, gradients: Dense, clamped: bool, scaled: bool
+) -> tuple[ItemKernel, ItemKernel]:
     shape, itemsize, sum_bytes = how.shape, gradients.itemsize, 4 * how.shape.dim
     sums, in_flight = Dense.on("cuda", "float32", sum_bytes), rows_in_flight(shape)
     new_row, add_gradient = rows.new_row(shape), rows.add_gradient(shape, gradients, clamped)
@@ -144,7 +146,9 @@ def add_step(commit: Commit, plan: Plan[Runs], bags: Bags, runs: Runs, step: Ste
     commit.kept += (tile_sums, bags, runs, step)
     for group, how, t, numbers, gradient in step.groups:
         first, end, lanes = group.tables.start, group.tables.stop, how.shape.lanes
-        gradients = Dense.on("cuda", "float32", 4 * how.shape.dim) if group.maximum else plan.format_of(gradient)
+        gradients = (
+            Dense.on("cuda", "float32", 4 * how.shape.dim) if group.maximum else plan.format_of(gradient)
+        )
         sum_tiles, step_runs = _kernels(how, gradients, step.limit is not None, len(pairs.scales) > 0)
         addresses = device.address(gradient), np.float32(step.limit or 0), device.address(tile_sums)
         sources = Sources(first_keys[first], first_keys[end], *addresses)

@@ -29,8 +29,8 @@ from tbe._checkpoint.collection import (
     restore_table,
 )
 from tbe._checkpoint.optimizers import describe_optimizers, restore_optimizers
-from tbe._tables.store import Contents, Settings, Store
 from tbe._tables.schema import checked_tables
+from tbe._tables.store import Contents, Settings, Store
 from tbe.distributed._planner import Entry, Shard, ShardingPlan, requested_kinds
 
 _MANIFEST = "manifest.json"
@@ -211,9 +211,7 @@ class Checkpoint:
         return weights, state
 
 
-def load_whole(
-    folder: FilePath, device: Device, classes: Sequence[type[Optimizer]]
-) -> Contents:
+def load_whole(folder: FilePath, device: Device, classes: Sequence[type[Optimizer]]) -> Contents:
     """What `tbe.load` makes of a folder."""
     checkpoint, stores = Checkpoint(folder, classes), []
     if device is CPU:

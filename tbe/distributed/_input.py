@@ -10,10 +10,9 @@ from jagged import KeyedJaggedTensor
 from jagged._ops.bucketize import block_bucketize
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH
-from jagged.internal import BatchView, as_batch, trusted_batch, view_of
+from jagged.internal import BatchView, trusted_batch, view_of
 from tbe._engine.bounds import describe_bad_id
 from tbe._engine.calls import kernel_arrays
-from tbe._tables.schema import Schema
 from tbe.distributed._ranks import Ranks
 from tbe.distributed._routes import Routes
 
@@ -84,7 +83,9 @@ class Outgoing:
         parts = []
         positions, first_bags = routes.schema.positions(batch.keys), [0, *itertools.accumulate(batch.strides)]
         all_lengths = batch.offsets[1:] - batch.offsets[:-1]
-        unsigned = batch.values.view(f"u{batch.values.itemsize}")  # so that one comparison finds negative ids too
+        unsigned = batch.values.view(
+            f"u{batch.values.itemsize}"
+        )  # so that one comparison finds negative ids too
         largest = np.iinfo(batch.values.dtype).max
         for index, (_, feature, table, _) in enumerate(routes.outputs):
             first = first_bags[positions[feature]]

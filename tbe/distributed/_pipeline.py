@@ -1,9 +1,8 @@
 """The stages of a call, and the points at which ranks check that all is well."""
 
-import contextlib
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -138,7 +137,9 @@ class Pipeline:
             pooled = self._output.joined(batch._samples, computed)
             if self.local.now.stores:
                 into = pooled if self.device is CPU else None
-                pooled = to_host(self.local.pool(self._joined(batch, "lookup"), None, computed, into).values())
+                pooled = to_host(
+                    self.local.pool(self._joined(batch, "lookup"), None, computed, into).values()
+                )
             self._lap("lookup")
         out = self.device.put(self._output.forward(pooled, batch._samples, batch._outgoing.divisors, dtype))
         self.skipped += batch._skipped
@@ -177,7 +178,9 @@ class Pipeline:
         try:
             schema = self.routes.schema
             limit = checked_limit(max_gradient)
-            gradient = to_host(flat_gradient(schema, self.device, [outgoing.samples] * len(schema.keys), grad))
+            gradient = to_host(
+                flat_gradient(schema, self.device, [outgoing.samples] * len(schema.keys), grad)
+            )
             rules = self._checked_rules() if steps else 0
             bits = -1 if limit is None else int(np.float32(abs(limit)).view(np.int32))
             facts = bits, _DTYPES.index(gradient.dtype.name)
@@ -213,7 +216,11 @@ class Pipeline:
     def update(self, batch: DistributedBatch, gradient: np.ndarray, limit: float | None) -> None:
         local = self.local
         if local.now.stores:
-            self._step(lambda finish: local.update(self._joined(batch, "update"), self.device.put(gradient), limit, finish))
+            self._step(
+                lambda finish: local.update(
+                    self._joined(batch, "update"), self.device.put(gradient), limit, finish
+                )
+            )
         else:
             self._step(lambda finish: local.apply({}, finish))
         self.skipped += batch._skipped
@@ -246,6 +253,8 @@ class Pipeline:
             if not outgoing.weighted and (outgoing.size or not batch._weighted):
                 raise ValueError("the batch has no per-sample weights to take a gradient for")
             if self.local.now.stores:
-                found = to_host(self.local.weight_gradients(self._joined(batch, "update"), self.device.put(gradient)))
+                found = to_host(
+                    self.local.weight_gradients(self._joined(batch, "update"), self.device.put(gradient))
+                )
         self.skipped += batch._skipped
         return self.device.put(batch._send_back(found))

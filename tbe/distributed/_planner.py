@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jagged._arguments import as_size
 from jagged.backend.dtypes import ROW_ITEMSIZES, row_dtype_name
 from jagged.backend.runtime.memory import format_bytes
+from jagged.internal import checked_integer
 from optim import SGD, Optimizer
 from optim.internal import is_built_in
-from tbe._tables.table import Table, check_optimizer
 from tbe._tables.schema import checked_tables
+from tbe._tables.table import Table, check_optimizer
 from tbe.distributed._exactness import cut, why_inexact
 
 _KINDS = ("auto", "table", "row", "column")
@@ -204,6 +204,8 @@ def plan_sharding(
     memory per rank: 1.49 GiB
     """
     limit, dtype = checked_memory(memory_per_rank) or math.inf, row_dtype_name(output_dtype, "output_dtype")
-    plan = make_plan(entries_of(tables, optimizer), as_size(ranks, "ranks", 1), sharding, limit, dtype)
+    plan = make_plan(
+        entries_of(tables, optimizer), checked_integer(ranks, "ranks", 1), sharding, limit, dtype
+    )
     require_fit(plan, plan.memory, limit)
     return plan

@@ -11,16 +11,15 @@ from jagged import KeyedJaggedTensor, KeyedTensor
 from jagged._storage.tensor_file import FilePath
 from jagged.backend.devices import Device, get_device
 from jagged.backend.dtypes import Array, dtype_named
+from jagged.internal import trusted_keyed_tensor
 from optim import Optimizer, SparseGradient
 from optim.internal import zero_state
 from tbe._checkpoint.optimizers import checked_classes
 from tbe._collections.gradients import Gradients
 from tbe._engine.locks import ProcessLock
 from tbe._tables.initial import initial_rows
-from tbe._tables.store import Store
+from tbe._tables.store import Settings, Store, checked_settings
 from tbe._tables.table import Table
-from tbe._tables.store import Settings, checked_settings
-from jagged.internal import trusted_keyed_tensor
 from tbe.distributed import _folder
 from tbe.distributed._input import DistributedBatch
 from tbe.distributed._pipeline import Pipeline, Stage

@@ -18,7 +18,7 @@ from tbe import EmbeddingBagCollection, Table
         ({"num_embeddings": -1}, "num_embeddings"),
         ({"pooling": "median"}, "median"),
         ({"dtype": "float64"}, "float64"),
-        ({"init": "normal"}, "normal"),
+        ({"init": "gaussian"}, "gaussian"),
         ({"init": np.zeros((4, 3), np.float32)}, r"\(4, 3\)"),
         ({"init": lambda rng, shape: np.zeros((7, 7))}, r"\(7, 7\)"),
         ({"padding_idx": 4}, "padding_idx"),

@@ -8,13 +8,11 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 import llvmlite
 import numba

@@ -144,9 +144,7 @@ class Emitter:
 
     def _call(self, name: str, result_type: Any, *values: Any) -> Any:
         function_type = ir.FunctionType(result_type, [value.type for value in values])
-        return self.builder.call(
-            declare_function(self.builder.module, function_type, name), values
-        )
+        return self.builder.call(declare_function(self.builder.module, function_type, name), values)
 
     def _maths(self, name: str, *operands: Any) -> Vector:
         values = [operand.value for operand in self.alike(*operands)]

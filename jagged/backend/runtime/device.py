@@ -62,7 +62,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def put(self, array: np.ndarray) -> Array:
-        """A host array on this device. The CPU returns the array itself; others are done with it on return."""
+        """A host array on this device. The CPU returns it as it is; a GPU is done with it on return."""
 
     @abc.abstractmethod
     def put_together(self, arrays: Sequence[np.ndarray], dtypes: Sequence[DTypeLike]) -> list[Array]:

@@ -215,5 +215,7 @@ class Gpu(Device):
         elif items:  # a grid of no blocks is an invalid launch
             if len(self._streams) > 1:
                 _thread.used.append(arguments)
-            self._launcher.launch(kernel, items, arguments, lanes, self._cupy.cuda.get_current_stream().ptr, commit)
+            self._launcher.launch(
+                kernel, items, arguments, lanes, self._cupy.cuda.get_current_stream().ptr, commit
+            )
             count("launches")

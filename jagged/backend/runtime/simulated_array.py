@@ -117,7 +117,21 @@ def _add_operators() -> None:
 
     for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert"):
         setattr(SimulatedArray, f"__{name}__", on_device(getattr(operator, f"__{name}__")))
-    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "matmul", "lshift", "rshift"):
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "matmul",
+        "lshift",
+        "rshift",
+    ):
         function = getattr(operator, f"__{name}__")
         setattr(SimulatedArray, f"__{name}__", on_device(function))
         setattr(SimulatedArray, f"__r{name}__", on_device(swapped(function)))

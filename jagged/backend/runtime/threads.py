@@ -27,7 +27,7 @@ Call = tuple[Callable[..., object], tuple[object, ...]]
 BYTES_PER_THREAD = 1 << 20
 _PATIENCE = 200  # microseconds; a chunk takes less, unless its thread has lost its core
 
-# The locks of Python's C API. Waiting for a `threading.Lock` runs signal handlers; waiting for these does not.
+# The locks of Python's C API. Unlike with `threading.Lock`, waiting for them runs no signal handler.
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _release = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_release_lock", ctypes.pythonapi))
 _free = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
@@ -121,7 +121,7 @@ class _Worker:
             _release(self._busy)
 
     def _departure(self) -> Iterator[object]:
-        """Wait until this worker is free. Whenever patience runs out, lend it the core of the sleeping caller."""
+        """Wait until this worker is free. When patience runs out, lend it the sleeping caller's core."""
         timeouts: Iterator[object] = iter(partial(_acquire, self._busy, _PATIENCE, 0), _ACQUIRED)
         if _linux is not None:
             lend = partial(_linux.sched_setaffinity, self.id, ctypes.c_size_t(len(_pool.core)), _pool.core)
@@ -139,7 +139,9 @@ class _Pool:
     def ready(self, count: int) -> list[_Worker]:
         if len(self.workers) < count:
             self.avoided = None
-            with contextlib.suppress(RuntimeError):  # out of threads, or shutting down: the caller works alone
+            with contextlib.suppress(
+                RuntimeError
+            ):  # out of threads, or shutting down: the caller works alone
                 while len(self.workers) < count:
                     self.workers.append(_Worker())
         # Linux wakes a thread on its waker's core if the others look busy, as when BLAS threads spin.
