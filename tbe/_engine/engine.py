@@ -161,8 +161,8 @@ class Engine:
     # Gradients
 
     def _backward(
-        self, plan: AnyPlan, batch: BatchLike, grad: GradientLike, limit: float | None = None, name: str = "grad",
-        **options: bool,
+        self, plan: AnyPlan, batch: BatchLike, grad: GradientLike, limit: float | None = None,
+        name: str = "grad", **options: bool,
     ) -> tuple[Call, Array, float | None]:  # fmt: skip
         """The call, the gradient of each of its stored bags, and the limit that is still to be applied."""
         places = outputs_named(plan.schema, grad, name)

@@ -97,8 +97,8 @@ def _gather_kernel(shape: RowShape, gradients: Dense, sums: Dense, clamped: bool
 
     @item_kernel
     def sum_samples(
-        item: int, lane: int, lanes: int, stored: Array, features: Array, order: Array, ends: Array, uses: Array,
-        gradient: int, limit: float, out: int,
+        item: int, lane: int, lanes: int, stored: Array, features: Array, order: Array, ends: Array,
+        uses: Array, gradient: int, limit: float, out: int,
     ) -> None:  # fmt: skip
         bag, f = item // len(features), item % len(features)
         if bag < stored[f, BAGS]:

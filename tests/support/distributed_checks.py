@@ -343,7 +343,7 @@ def a_failure_just_before_the_write_stops_every_rank(comm, folder):
         raise MemoryError("no room to sort")
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(MemoryError, match="no room to sort"):
-        patch.setattr(tbe.cpu, "group_by_row", last(comm, fail, tbe.cpu.group_by_row))
+        patch.setattr(tbe.cpu.group, "group_by_row", last(comm, fail, tbe.cpu.group.group_by_row))
         twins.sharded.update(batches[comm.rank], twins.gradient(batches)[twins.mine(batches)])
     assert_same_tables(twins.sharded, twins.whole)
     twins.step(batches)

@@ -107,7 +107,7 @@ def test_float_ids_are_a_type_error(device, dtype):
 
 def test_something_else_than_a_batch_is_a_type_error():
     with pytest.raises(TypeError, match="KeyedJaggedTensor"):
-        small_bags("cpu")(IDS)
+        small_bags("cpu")([[1, 2]])
 
 
 def test_inputs_are_never_modified(device):
