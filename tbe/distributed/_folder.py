@@ -4,7 +4,6 @@ Every save gives its files new names, so the old manifest stays true until the n
 """
 
 import contextlib
-import dataclasses
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -20,16 +19,8 @@ from jagged.backend.dtypes import Array, dtype_named
 from jagged.backend.runtime.memory import require_memory
 from optim import Optimizer
 from optim.internal import zero_state
-from tbe._checkpoint.collection import (
-    _numbered,
-    describe_table,
-    named_tensors,
-    restore_settings,
-    restore_step,
-    restore_table,
-)
-from tbe._checkpoint.optimizers import describe_optimizers, restore_optimizers
-from tbe._tables.schema import checked_tables
+from tbe._checkpoint import description
+from tbe._checkpoint.description import Description, named_tensors
 from tbe._tables.store import Contents, Settings, Store
 from tbe.distributed._planner import Entry, Shard, ShardingPlan, requested_kinds
 
@@ -49,21 +40,15 @@ def describe(
     entries: Sequence[Entry], settings: Settings, step: int, requested: dict[str, str], plan: ShardingPlan
 ) -> dict[str, Any]:
     """The manifest, but for the token that names the files."""
-    optimizers, numbers = describe_optimizers(o for e in entries for o in (e.optimizer, e.table.optimizer))
-    tables = [
-        {
-            **describe_table(table, numbers),
-            "trained_by": numbers.get(id(optimizer)),
-            "sharding": requested[table.name],
-            "shards": [
-                {"rank": rank, "rows": [rows.start, rows.stop], "columns": [columns.start, columns.stop]}
-                for rank, rows, columns in plan.shards[table.name]
-            ],
-        }
-        for table, optimizer in entries
-    ]
-    about = {"step": step, "settings": dataclasses.asdict(settings), "optimizers": optimizers}
-    return {"format": _FORMAT, "version": _VERSION, **about, "tables": tables}
+    tables, optimizers = zip(*entries)
+    about = description.describe(Description(tables, optimizers, settings, step, {}))
+    for table, record in zip(tables, about["tables"]):
+        record["sharding"] = requested[table.name]
+        record["shards"] = [
+            {"rank": rank, "rows": [rows.start, rows.stop], "columns": [columns.start, columns.stop]}
+            for rank, rows, columns in plan.shards[table.name]
+        ]
+    return {"format": _FORMAT, "version": _VERSION, **about}
 
 
 def make_folder(folder: FilePath) -> None:
@@ -169,20 +154,11 @@ class Checkpoint:
                     f"it has format version {manifest['version']}, and this release reads up to "
                     f"version {_VERSION}; upgrade jagged-tbe"
                 )
-            self.token, self.step, records = (
-                manifest["token"],
-                restore_step(manifest["step"]),
-                manifest["tables"],
-            )
+            self.token, records = manifest["token"], manifest["tables"]
             if not re.fullmatch(_TOKEN, self.token):
                 raise ValueError(f"the token {self.token!r} is malformed")
-            self.settings = restore_settings(manifest["settings"])
-            optimizers = restore_optimizers(manifest["optimizers"], classes)
-            tables = checked_tables(restore_table(record, optimizers) for record in records)
-            self.entries = [Entry(t, _numbered(optimizers, r["trained_by"])) for t, r in zip(tables, records)]
-            for table, optimizer in self.entries:
-                if table.trainable != (optimizer is not None):
-                    raise ValueError(f"table {table.name!r} contradicts itself on how it is trained")
+            tables, optimizers, self.settings, self.step, _ = description.restore(manifest, classes)
+            self.entries = list(map(Entry, tables, optimizers))
             self.sharding = requested_kinds(self.entries, {r["name"]: r["sharding"] for r in records})
             self._shards = {r["name"]: _checked_shards(e, r["shards"]) for e, r in zip(self.entries, records)}
         ranks = {shard.rank for shards in self._shards.values() for shard in shards}
