@@ -1,24 +1,92 @@
 """Imports go one way, and cost little."""
 
 import ast
+import graphlib
+import re
+import subprocess
+import sys
 
 import pytest
 from support import ROOT, run_python
 
+# Each part may import those before it.
+PARTS = """
+    jagged.pickling jagged.backend jagged._arguments jagged._storage jagged._ops jagged._columns
+    jagged._ids jagged._containers jagged._models jagged.internal jagged.reference jagged optim._compiler
+    optim._sparse_gradient optim._step optim._standalone optim._optimizer optim.rowmath optim._rules
+    optim.internal optim tbe._tables tbe.cpu tbe.cuda tbe._engine tbe._checkpoint tbe._collections tbe
+    tbe.distributed tbe.torch tbe.reference tbe.demo
+"""
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in ("jagged", "optim", "tbe")
+    for path in (ROOT / package).rglob("*.py")
+}
 
-def imported_packages(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+
+def imports(module):
+    """Every module that is imported, inside functions and for type checkers too."""
+    for node in ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield node.module.partition(".")[0]
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            for alias in node.names:
+                yield name if (name := f"{node.module}.{alias.name}") in FILES else node.module
 
 
-@pytest.mark.parametrize(("package", "above"), [("jagged", {"optim", "tbe"}), ("optim", {"tbe"})])
-def test_no_package_imports_one_above_it(package, above):
-    files = sorted((ROOT / package).rglob("*.py"))
-    assert len(files) > 1
-    assert [str(path) for path in files if above & set(imported_packages(path))] == []
+GRAPH = {module: set(imports(module)) & set(FILES) for module in FILES}
+GRAPH["tbe"] -= {"tbe.distributed", "tbe.torch"}  # named for type checkers, and imported on first use
+
+
+def test_there_is_no_import_cycle():
+    assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) > 80
+
+
+def test_each_folder_imports_only_those_before_it():
+    def rank(module):
+        return PARTS.split().index(".".join(module.split(".")[:2]))
+
+    assert [(user, used) for user in GRAPH for used in GRAPH[user] if rank(used) > rank(user)] == []
+
+
+def test_no_package_uses_anothers_private_modules():
+    pairs = [
+        (user, used) for user in GRAPH for used in GRAPH[user] if user.split(".")[0] != used.split(".")[0]
+    ]
+    assert pairs and [(user, used) for user, used in pairs if "._" in used] == []
+
+
+def test_numbas_internals_are_used_in_one_file():
+    public = {"numba", "numba.extending", "numba.types", "numba.cuda"}
+    users = {m for m in FILES for used in imports(m) if used.startswith("numba") and used not in public}
+    assert users == {"jagged.backend.compiler.numba_internals"}
+
+
+MISTAKES = """
+import tbe
+from jagged import KeyedJaggedTensor
+
+bags = tbe.EmbeddingBagCollection([tbe.Table("a", 2, 2, pooling="mean")])
+print(bags(KeyedJaggedTensor.from_lists({"a": [[1]]})).values().shape, bags({"a": [1]}), tbe.__version__)
+print(tbe.quantize(bags, 8).bits("a"), tbe.load("path", mmap_mode="r").tables)
+tbe.Tabel("a", 2, 2)  # wrong
+tbe.Table("a", 2, 2, pooling="average")  # wrong
+tbe.load("path", mmap_mode="w")  # wrong
+tbe.load("path").no_such_method()  # wrong
+tbe.quantize(bags, 8).optimizer("a")  # wrong
+bags("a")  # wrong
+bags.update("a", [[1.0, 1.0]])  # wrong
+"""
+
+
+def test_a_users_mypy_finds_mistakes(tmp_path):
+    pytest.importorskip("mypy")
+    (script := tmp_path / "program.py").write_text(MISTAKES)
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(script)]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    wrong = {number for number, line in enumerate(MISTAKES.splitlines(), 1) if line.endswith("# wrong")}
+    assert set(map(int, re.findall(r"program.py:(\d+): error", output))) == wrong, output
 
 
 def test_importing_compiles_nothing_starts_nothing_and_loads_no_optional_library():

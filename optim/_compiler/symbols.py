@@ -41,6 +41,8 @@ class Graph:
         self.dim = dim
         self.nodes: list[Node] = []
         self.numbers: list[float] = []
+        self.numbers_met = 0  # on this path
+        self._number_nodes: dict[tuple[int, float], int] = {}
         self.formulas: dict[int, OfStep] = {}  # by place among the numbers
         self.answers: list[bool] = []  # what each `if` on a per-row value is told
         self.conditions: list[Symbol] = []  # the values that were asked about
@@ -58,8 +60,13 @@ class Graph:
             if not (isinstance(value, np.ndarray) and value.ndim == 0):
                 raise TypeError(f"a rule computes with rows and numbers, not {type(value).__name__}")
             value = value.item()
-        self.numbers.append(float(value))
-        return self.add(("number", len(self.numbers) - 1), False)
+        # Paths through a rule meet mostly the same numbers in the same order, and share them.
+        self.numbers_met += 1
+        key = self.numbers_met, (value := float(value))
+        if key not in self._number_nodes:
+            self.numbers.append(value)
+            self._number_nodes[key] = self.add(("number", len(self.numbers) - 1), False).node
+        return Symbol(self, self._number_nodes[key], False)
 
     def apply(self, operation: str, *operands: Any) -> "Symbol":
         node: list[Any] = [operation]

@@ -14,6 +14,7 @@ from optim._compiler.state import PER_ELEMENT, StateKind
 from optim._compiler.symbols import Graph, Node, OfStep, Symbol
 
 _MAX_PATHS = 64
+_MAX_NUMBERS = 900  # Numba's tuples, and the parameters of a CUDA kernel, hold little more
 _REMEMBERED_TRACES = 256
 
 
@@ -52,7 +53,7 @@ def is_built_in(optimizer: HasRule) -> bool:
 
 def _run(optimizer: HasRule, step: int | OfStep, graph: Graph, inputs: list[Symbol]) -> list[Symbol]:
     """The rule's outputs, for the branches that `graph.answers` selects."""
-    graph.conditions = []
+    graph.conditions, graph.numbers_met = [], 0
     result = optimizer.rule(step, *map(Symbol.copy, inputs))  # it may change them in place
     outputs = list(result) if isinstance(result, tuple | list) else [result]
     names = list(optimizer.state)
@@ -107,6 +108,8 @@ def _trace(optimizer: HasRule, step: int | OfStep, dim: int) -> tuple[TracedRule
     inputs = [graph.add(("input", i), is_row) for i, is_row in enumerate((True, True, *per_element))]
     try:
         outputs = _run_all_paths(optimizer, step, graph, inputs)
+        if len(graph.numbers) > _MAX_NUMBERS:
+            raise TypeError(f"it uses {len(graph.numbers)} numbers, and the limit is {_MAX_NUMBERS}")
     except Exception as error:
         raise _explain(optimizer, error) from None
     element_wise = all(per_element) and not any(node[0] == "sum" for node in graph.nodes)

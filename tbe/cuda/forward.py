@@ -26,6 +26,7 @@ from tbe._tables.fields import (
 from tbe._tables.plan import Layout, Plan, Runs
 
 _ONE = np.float32(1)
+_WARPS_TO_FILL = 2048
 _SHORT_BAGS_PER_ITEM = 8  # or what is read about the feature would cost half as much as the row itself
 
 
@@ -91,5 +92,7 @@ def lookup(plan: Plan[Runs], layout: Layout, bags: Bags, out: Array, zeros: Arra
         kernel = _kernel(shape, table_rows, output, maximum, weighted, 1 if short else rows_in_flight(shape))
         # An item takes several bags only as far as that leaves enough warps to fill a GPU.
         warps = len(features) * layout.samples * shape.lanes // 32
-        each = -(-layout.samples // (min(max(warps // 2048, 1), _SHORT_BAGS_PER_ITEM) if short else 1))
+        each = -(
+            -layout.samples // (min(max(warps // _WARPS_TO_FILL, 1), _SHORT_BAGS_PER_ITEM) if short else 1)
+        )
         device.launch(kernel, len(features) * each, features.start, each, bags, *addresses, lanes=shape.lanes)

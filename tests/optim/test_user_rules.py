@@ -251,3 +251,30 @@ def test_state_may_depend_on_settings(device):
     w, g = normal(0, 3), normal(1, 3)
     np.testing.assert_allclose(run(device, Either(), w, g)[1]["sum"], g * g, rtol=1e-6)
     np.testing.assert_allclose(run(device, Either(True), w, g)[1]["sum"], (g * g).mean(axis=1), rtol=1e-6)
+
+
+def test_a_rule_may_have_64_paths():
+    @dataclass
+    class Halving(Optimizer):
+        def rule(self, t, w, g):
+            size = rowmath.norm(g)
+            for k in range(6):
+                if size > k:
+                    g = g * 0.5
+            return w - 0.1 * g
+
+    gradients = np.linspace(0.2, 3.2, 7)[:, None] * np.ones(4)
+    weight, optimizer = np.zeros((7, 4), "f4"), Halving()
+    optimizer.apply(weight, optimizer.init(weight), SparseGradient(range(7), gradients))
+    np.testing.assert_allclose(weight, [optimizer.rule(1, 0, g) for g in gradients], rtol=1e-6)
+
+
+def test_a_rule_with_too_many_numbers_is_told_the_limit():
+    @dataclass
+    class Long(Optimizer):
+        def rule(self, t, w, g):
+            return w - sum(g * k for k in range(1000))
+
+    weight = np.zeros((1, 4), "f4")
+    with pytest.raises(TypeError, match="limit is 900"):
+        Long().apply(weight, Long().init(weight), np.ones((1, 4)))

@@ -144,8 +144,11 @@ def test_python_threads_under_numbas_workqueue_layer():
     run_python(
         SET_UP
         + """
+        bags.weights("f")[:] = rows = np.random.default_rng(0).integers(100, size=(5000, 3))
         with ThreadPoolExecutor(2) as pool:
-            assert list(pool.map(lambda _: bags(batch).values().shape, range(50))) == [(5000, 3)] * 50
+            assert all(pool.map(lambda _: np.array_equal(bags(batch).values(), rows), range(50)))
+            list(pool.map(lambda _: bags.update(batch, np.ones((5000, 3), "f4")), range(50)))
+        assert np.array_equal(bags.weights("f"), rows - 50)
         """,
         NUMBA_THREADING_LAYER="workqueue",
     )

@@ -47,7 +47,7 @@ def import_cupy() -> ModuleType:
 
 class _ThreadState(threading.local):
     gpu: "Gpu | None" = None  # the one that `Gpu.call` has made current
-    used: list[object]  # what that call has given to kernels
+    used: list[object] = []  # what that call has given to kernels
     fetching = False
 
 
@@ -107,7 +107,7 @@ class Gpu(Device):
     def call(self, function: Callable[..., Result], /, *arguments: object, **options: object) -> Result:
         if _thread.gpu is self:
             return function(*arguments, **options)
-        outer, previous = vars(_thread).copy(), self._runtime.getDevice()
+        outer, previous = (_thread.gpu, _thread.used), self._runtime.getDevice()
         try:
             self._runtime.setDevice(self._ordinal)  # even if it is the same: a new thread has no context yet
             _thread.used = used = [arguments, options]
@@ -122,7 +122,7 @@ class Gpu(Device):
                 if len(self._streams) > 1:
                     self.hold(used)
         finally:
-            _thread.gpu, _thread.used = outer.get("gpu"), outer.get("used", [])
+            _thread.gpu, _thread.used = outer
             if previous != self._ordinal:
                 self._runtime.setDevice(previous)
 

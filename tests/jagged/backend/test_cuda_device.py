@@ -36,6 +36,13 @@ def test_an_unknown_device_is_refused():
         get_device("tpu")
 
 
+def test_a_cuda_device_may_be_named_by_its_number():
+    assert get_device("cuda:0") is get_device("cuda") and get_device("cuda:0").name == "cuda"
+    for name in ("cuda:99", "cuda:-1", "cuda:"):
+        with pytest.raises(ValueError, match=name):
+            get_device(name)
+
+
 def test_a_cuda_array_never_turns_into_numpy_by_accident(reads):
     array = on("cuda", [1, 2, 3])
     with pytest.raises(TypeError):

@@ -1,5 +1,7 @@
 """When the host waits for the device, and what is sent to it."""
 
+import copy
+import functools
 import warnings
 
 import numpy as np
@@ -7,10 +9,10 @@ import pytest
 from support import host, on
 from table_support import check_lookup, keyed, ones, random_table, small_bags, snapshot
 
-from jagged import KeyedJaggedTensor
+from jagged import KeyedJaggedTensor, count_device_calls
 from jagged.backend.devices import get_device
 from optim import Adam
-from tbe import EmbeddingBagCollection
+from tbe import EmbeddingBagCollection, EmbeddingCollection, Table
 
 IDS = {"a": [[1, 2], [0]], "b": [[], [3]], "c": [[3, 3], [1]]}
 
@@ -83,10 +85,11 @@ def test_a_host_batch_is_narrowed_and_copied_once(monkeypatch):
     bags, ids = small_bags("cuda"), {"f": [[1, 2, 3] * 100], "unused": [[0] * 5000]}
     batch = keyed("cpu", ids, {key: [[1.0] * len(lists[0])] for key, lists in ids.items()})
     check_lookup(bags, batch, ids)
-    copies = spy(monkeypatch, "put")
-    bags(batch)
-    assert len(copies) == 1
-    assert copies[0][0].nbytes < 300 * (4 + 4) + 200
+    copies = spy(monkeypatch, "put_together")
+    with count_device_calls() as counts:
+        bags(batch)
+    assert counts.uploads == len(copies) == 1
+    assert sum(len(array) * dtype.itemsize for array, dtype in zip(*copies[0])) < 300 * (4 + 4) + 200
 
 
 def test_launches_do_not_grow_with_the_number_of_tables(monkeypatch):
@@ -102,3 +105,62 @@ def test_launches_do_not_grow_with_the_number_of_tables(monkeypatch):
         counts.append(len(launches))
     assert counts[:2] == counts[2:]
     assert np.all(np.array(counts[:2]) <= [2, 8])
+
+
+def counted(call):
+    call()
+    with count_device_calls() as counts:
+        call()
+    return counts.launches, counts.uploads, counts.reads
+
+
+def test_the_cuda_counter_sees_our_calls_and_the_users_reads():
+    bags, batch = small_bags("cuda", bounds_check="ignore"), keyed("cpu", {"f": [[1, 2]]})
+    on_device, pooled = batch.to("cuda"), bags(batch).values()
+    assert counted(lambda: bags(on_device)) == (1, 0, 0)
+    assert counted(lambda: bags(batch)) == (1, 1, 0)
+    for read in (lambda: float(pooled[0, 0]), pooled.get, pooled.tolist, lambda: host(pooled)):
+        assert counted(read) == (0, 0, 1)
+    assert counted(lambda: small_bags("cpu")(batch)) == (0, 0, 0)
+    with count_device_calls() as outer:
+        with count_device_calls() as inner:
+            pooled.get()
+        pooled.get()
+    pooled.get()
+    assert (inner.reads, outer.reads) == (1, 2)
+
+
+def test_an_unpooled_cuda_lookup_takes_one_launch_for_any_number_of_tables():
+    for keys in ("ab", "abcdefgh"):
+        sequences = EmbeddingCollection([Table(key, 4, 8) for key in keys], device="cuda")
+        batch = KeyedJaggedTensor.from_lists({key: [[1, 2], [3]] for key in keys}).to("cuda")
+        assert counted(functools.partial(sequences, batch)) == (1, 0, 1)
+
+
+def test_cuda_rows_are_copied_on_the_device():
+    bags = collection(bounds_check="ignore")
+    bags.update(keyed("cuda", {**IDS, "a": [[9], [1]]}), ones("cuda", 2, 19))
+    table = Table("c", 4, 8, init=bags.weights("c"), dtype="float16")
+    with count_device_calls() as counts:
+        twin, started = copy.deepcopy(bags), EmbeddingBagCollection([table], device="cuda")
+    assert counts.reads == 0
+    assert snapshot(twin) == snapshot(bags) and twin.bounds_errors() == bags.bounds_errors() == 1
+    assert host(started.weights("c")).tolist() == host(bags.weights("c")).astype("f2").tolist()
+
+
+@pytest.mark.parametrize("bounds_check", ["raise", "warn"])
+def test_cuda_gradients_read_only_their_sizes(reads, bounds_check):
+    bags, batch = collection(bounds_check=bounds_check), keyed("cuda", IDS)
+    gradients = bags.gradients(batch, ones("cuda", 2, 19))
+    assert [array.size for array in reads] == [3 + 4]  # the status, and where each table's rows start
+    bags.apply(0.5 * gradients)
+    assert len(reads) == 1
+    bags.apply({"a": gradients["a"] + gradients["a"]})
+    assert [array.size for array in reads[1:]] == [3]
+
+
+@pytest.mark.parametrize("samples", [70, 701])
+def test_many_short_cuda_bags_share_items(monkeypatch, samples):
+    monkeypatch.setattr("tbe.cuda.forward._WARPS_TO_FILL", 1)
+    ids = {"f": [[i % 4] * (i % 3 > 0) for i in range(samples)]}
+    check_lookup(small_bags("cuda"), keyed("cuda", ids), ids)
