@@ -164,8 +164,8 @@ def move(array: Array, device: Device) -> Array:
 def count_device_calls() -> Iterator[DeviceCounts]:
     """Count `launches`, `uploads` and `reads`, of all threads and GPUs, while the block runs.
 
-    A loop with no reads never waits for the GPU. Your own, such as `float(loss)`, count too. It works
-    in the simulator as well; on the CPU there is nothing to count.
+    A loop with no reads never waits for the GPU. Your own, such as `float(loss)` or `x.get()`, count
+    too, but not the waits inside CuPy's `nonzero`, `unique` and boolean masks. It works in the simulator.
 
     >>> with count_device_calls() as counts:
     ...     pass

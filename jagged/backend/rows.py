@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     slot: Any  # where it sits in this thread's share
     column: Any
     width: int
-    live: Any = None  # false in lanes past the row's end, which read column 0 and store nothing
+    live: Any = None  # false in lanes past the row's end, which read an earlier column and store nothing
 
     def if_live(self, m: Any) -> Iterator[None]:
         return iter([None]) if self.live is None else m.when(self.live)
@@ -70,7 +70,9 @@ class RowShape:
                     column += width
         elif rest:
             live = first < rest
-            yield Piece(whole * self.width, m.where(live, first + column, 0), self.width, live)
+            yield Piece(
+                whole * self.width, m.where(live, first + column, first if whole else 0), self.width, live
+            )
 
 
 class RowSum:

@@ -193,6 +193,8 @@ def step_row(
             if depth[node] == level and not is_row[node]:
                 evaluate(node, per_row)
 
+    if shape.lanes > 1 and (not all(how.program.per_element) or shape.dim < shape.lanes * shape.width):
+        m.synchronize(shape.lanes)  # lanes have read values that others are about to write
     outputs = list(zip(how.program.outputs, addresses, (True, *how.program.per_element)))
     noise = _rounding_noise(m, table, row, step) if how.stochastic else lambda piece: None
     for piece in shape.pieces(m):
@@ -203,8 +205,6 @@ def step_row(
             how.state.store(m, address, piece, value)
 
     if not all(how.program.per_element):
-        if shape.lanes > 1:
-            m.synchronize(shape.lanes)  # every lane must have read the old values
         for _ in m.when(m.lane(shape.lanes) == 0) if shape.lanes > 1 else [None]:
             for node, address, wide in outputs:
                 if not wide:

@@ -22,7 +22,7 @@ from tbe import EmbeddingBagCollection, Table
 
 
 def with_handler_at(instruction, call, handler, counting_from):
-    """Run `call`, and `handler` before that instruction of it. Returns whether it came, and what was raised."""
+    """Run `call`, and `handler` before that instruction of it. Returns if it came, and what was raised."""
     remaining, started = instruction, counting_from is None
 
     def trace(frame, event, argument):

@@ -5,7 +5,8 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,18 @@ if TYPE_CHECKING:
 
 STAGING_BYTES = 64 << 20  # a larger array goes in pieces: pinning a whole table would double its memory
 _PIECES_IN_FLIGHT = 4
+_READS = (
+    "get",
+    "item",
+    "tolist",
+    "tobytes",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__repr__",
+    "__str__",
+    "__format__",
+)
 _INSTALL = (
     "device='cuda' needs an NVIDIA GPU, CuPy and numba-cuda: install jagged-tbe with the extra "
     "'cuda12' or 'cuda13' (pip install '.[cuda13]'), or set NUMBA_ENABLE_CUDASIM=1 to simulate one"
@@ -54,21 +67,30 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-@contextlib.contextmanager
-def counting_users_reads(array_type: type) -> Iterator[None]:
-    """`float(x)`, `x.item()`, `print(x)` and the like all go through CuPy's `get`."""
-    get = array_type.get  # type: ignore[attr-defined]
+def _counted(read: Callable[..., Result]) -> Callable[..., Result]:
+    def counted(*arguments: object, **options: object) -> Result:
+        if _thread.fetching:
+            return read(*arguments, **options)
+        count("reads")
+        return _fetching(read, *arguments, **options)
 
-    def counted_get(array: Array, *arguments: object, **options: object) -> np.ndarray:
-        if not _thread.fetching:
-            count("reads")
-        return get(array, *arguments, **options)
+    return counted
 
-    array_type.get = counted_get  # type: ignore[attr-defined]
+
+def _fetching(read: Callable[..., Result], *arguments: object, **options: object) -> Result:
+    """One read, however many of CuPy's methods it passes through."""
     try:
-        yield
+        _thread.fetching = True
+        return read(*arguments, **options)
     finally:
-        array_type.get = get  # type: ignore[attr-defined]
+        _thread.fetching = False
+
+
+def counting_users_reads(array_type: type) -> AbstractContextManager[object]:
+    """While it is entered, the methods that bring a CuPy array to the host count as reads."""
+    from unittest import mock
+
+    return mock.patch.multiple(array_type, **{name: _counted(getattr(array_type, name)) for name in _READS})
 
 
 class _Ordering:
@@ -190,11 +212,7 @@ class Gpu(Device):
         return [block[span].view(dtype) for dtype, span in zip(dtypes, spans)]
 
     def fetch(self, array: Array) -> np.ndarray:
-        _thread.fetching = True
-        try:
-            return self.call(array.get)
-        finally:
-            _thread.fetching = False
+        return self.call(_fetching, array.get)
 
     def rows(self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
         try:

@@ -135,6 +135,7 @@ class Launcher:
             prepared.idle.append(block)
         else:
             results, place = commit.results, len(commit.calls)
+            commit.kept.append(arguments)
             commit.add(prepared.launch, *call)
             commit.add(prepared.idle.append, block)
             commit.afterwards.append(lambda: _checked(results[place]))  # type: ignore[arg-type]
