@@ -14,8 +14,7 @@ import pyarrow as pa
 from benchmarks.timing import markdown, race
 from benchmarks.workloads import BATCHES
 from jagged import IdMap, KeyedJaggedTensor, Vocabulary
-from jagged.internal import open_tensors, write_tensors
-from tbe import EmbeddingBagCollection, Table
+from tbe import EmbeddingBagCollection, Table, load
 
 rng = np.random.default_rng(0)
 
@@ -89,17 +88,17 @@ def request() -> list[str]:
     )
     vocabulary, names = Vocabulary(words), np.asarray(words)
     rows = {word: row for row, word in enumerate(words.to_pylist(), 1)}
-    bags = EmbeddingBagCollection([Table(key, len(vocabulary), 32) for key in sizes])
-    requests = [{key: rng.choice(names, n).tolist() for key, n in sizes.items()} for _ in range(BATCHES)]
-    keys = list(sizes)
+    tables, keys = [Table(key, len(vocabulary), 32) for key in sizes], list(sizes)
+    bags = EmbeddingBagCollection(tables, encoders=dict.fromkeys(keys, vocabulary))
+    requests = [{key: [rng.choice(names, n).tolist()] for key, n in sizes.items()} for _ in range(BATCHES)]
 
     def ours(b: int) -> np.ndarray:
-        values = np.concatenate([vocabulary(ids) for ids in requests[b].values()])
-        return bags(KeyedJaggedTensor(keys, values, lengths=list(map(len, requests[b].values())))).values()
+        return bags(bags.encode(requests[b])).values()
 
     def by_hand(b: int) -> np.ndarray:
-        values = np.array([rows.get(id_, 0) for ids in requests[b].values() for id_ in ids])
-        return bags(KeyedJaggedTensor(keys, values, lengths=list(map(len, requests[b].values())))).values()
+        values = np.array([rows.get(id_, 0) for (ids,) in requests[b].values() for id_ in ids])
+        lengths = [len(ids) for (ids,) in requests[b].values()]
+        return bags(KeyedJaggedTensor(keys, values, lengths=lengths)).values()
 
     np.testing.assert_array_equal(ours(0), by_hand(0))
     times = [seconds * 1e6 for seconds in race({"ours": ours, "theirs": by_hand}, rounds=5).values()]
@@ -107,19 +106,23 @@ def request() -> list[str]:
 
 
 def checksums() -> list[str]:
-    tensors = {"table": rng.random((1 << 20, 64), np.float32)}
+    """The same bytes, marked as format version 1, load without being verified."""
+    bags = EmbeddingBagCollection([Table("table", 1 << 20, 64)])
     with tempfile.TemporaryDirectory() as folder:
-        for version in "12":
-            write_tensors(Path(folder, version), tensors, {"format": "benchmark", "version": version})
+        bags.save(Path(folder, "2"))
+        Path(folder, "1").write_bytes(
+            Path(folder, "2").read_bytes().replace(b'"version":"2"', b'"version":"1"', 1)
+        )
 
-        def load(version: str) -> float:
+        def seconds(version: str) -> float:
             start = time.perf_counter()
-            with open_tensors(Path(folder, version), "benchmark", 2) as file:
-                file.read("table")
-            return time.perf_counter() - start
+            loaded = load(Path(folder, version))
+            elapsed = time.perf_counter() - start
+            assert np.array_equal(loaded.weights("table")[::99], bags.weights("table")[::99])
+            return elapsed
 
-        times = np.median([[load("2"), load("1")] for _ in range(5)], axis=0) * 1e3
-    return versus("Reading and verifying 256 MiB from the page cache", "unverified", *times, "ms")
+        times = np.median([[seconds("2"), seconds("1")] for _ in range(5)], axis=0) * 1e3
+    return versus("`tbe.load` of 256 MiB from the page cache, verified", "unverified", *times, "ms")
 
 
 def exact_hits(batches: np.ndarray, num_rows: int, evict: str) -> int:
@@ -179,7 +182,7 @@ def main() -> None:
     admissions.append(admission("lfu", 1, 100_000, 4096))
     speeds = [lookups(False), lookups(True), *admissions, request(), checksums()]
     hit_rates = [hit_rate(evict, exponent) for evict in ("lru", "lfu") for exponent in (0.8, 1.1)]
-    memory = [*map(vocabulary_peak, (12, 36, 200)), id_map_growth()]
+    memory = [*map(vocabulary_peak, (8, 36, 200)), id_map_growth()]
     print(markdown(["Case", "jagged-tbe", "Peer", "Speed-up"], speeds), end="\n\n")
     print(markdown(["Hit rate", "`IdMap`", "Exact policy"], hit_rates), end="\n\n")
     print(markdown(["Memory", "Measured"], memory))

@@ -16,9 +16,10 @@ from jagged._containers.view import (
     trusted_jagged_tensor,
     view_of,
 )
-from jagged._ids.embedded import encoder_tensors, restore_encoder
+from jagged._ids.embedded import encoder_tensors, moved_ids, restore_encoder
 from jagged._ids.encoder import Encoder
 from jagged._ids.id_map import ADMITTING, Admission, prepare_admission
+from jagged._ids.raw import RawIds
 from jagged._ops.faults import raise_fault
 from jagged._storage.blocks import copy_rows, host_blocks
 from jagged._storage.files import FilePath, is_unsupported, replacing
@@ -32,6 +33,7 @@ __all__ = [
     "BatchView",
     "Encoder",
     "FilePath",
+    "RawIds",
     "TensorFile",
     "abridged",
     "as_array",
@@ -46,6 +48,7 @@ __all__ = [
     "html",
     "is_unsupported",
     "key_offsets",
+    "moved_ids",
     "namespaced",
     "open_tensors",
     "prepare_admission",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tbe._collections.functional import embedding_bag, embedding_bag_backward
 from tbe._collections.gradients import Gradients
-from tbe._collections.loading import load
+from tbe._collections.loading import load, load_arrays
 from tbe._collections.quantized import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection, quantize
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
 from tbe._tables.table import Table
@@ -23,6 +23,7 @@ __all__ = [
     "embedding_bag",
     "embedding_bag_backward",
     "load",
+    "load_arrays",
     "quantize",
 ]
 

@@ -1,8 +1,11 @@
-"""Encoders inside another file, such as a collection's."""
+"""Encoders as parts of a collection: in its file, and in one another's place."""
+
+import numpy as np
 
 from jagged._ids.encoder import Description, Encoder
 from jagged._ids.hasher import Hasher
-from jagged._ids.id_map import IdMap
+from jagged._ids.id_map import ADMITTING, IdMap
+from jagged._ids.raw import take
 from jagged._ids.stored import Read, Tensors
 from jagged._ids.vocabulary import Vocabulary
 
@@ -28,3 +31,19 @@ def restore_encoder(description: Description, read: Read) -> Encoder:
     encoder = cls.__new__(cls)
     encoder._restore(description, read)
     return encoder
+
+
+def moved_ids(old: Encoder, new: Encoder) -> str:
+    """Words for the ids to which `new` gives other rows than `old` does; none if it keeps them all."""
+    if old is new:
+        return ""
+    if not isinstance(old, Vocabulary | IdMap):
+        alike = isinstance(old, Hasher) and isinstance(new, Hasher) and old.seed == new.seed
+        return "" if alike and len(old) == len(new) else "hashed ids"
+    with ADMITTING:
+        ids = old._index.ids if isinstance(old, Vocabulary) else take(old._index.ids, np.arange(old.num_ids))
+    try:
+        moved = np.count_nonzero(new._find(ids) != np.arange(1, len(ids) + 1))
+    except TypeError:  # it holds another kind of id
+        moved = len(ids)
+    return f"{moved:,} of {len(ids):,} ids" if moved else ""

@@ -36,7 +36,9 @@ class Waiting:
         return Index.of(keys, live + 1)
 
     def tensors(self) -> dict[str, np.ndarray]:
-        return {"waiting_ids": self._keys.copy(), "waiting_counts": self._counts.copy()}
+        """Copies, without the free places at the end."""
+        used = np.flatnonzero(self._counts).max(initial=-1) + 1
+        return {"waiting_ids": self._keys[:used].copy(), "waiting_counts": self._counts[:used].copy()}
 
     def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The place of each in the ring, from 1, or 0; and its count."""

@@ -6,6 +6,7 @@ map a file copy-on-write. It opens what this module writes.
 
 import contextlib
 import errno
+import functools
 import io
 import mmap
 import os
@@ -113,8 +114,16 @@ class TensorFile:
 
     def namespace(self, namespace: str) -> dict[str, str]:
         """The full name of each tensor that was `namespaced` so, by its own name, in the order saved."""
-        suffix = f".{namespace}"
-        return {name.removesuffix(suffix): name for name in self.entries if name.endswith(suffix)}
+        return self._namespaces.get(namespace, {})
+
+    @functools.cached_property
+    def _namespaces(self) -> dict[str, dict[str, str]]:
+        found: dict[str, dict[str, str]] = {}
+        for name in self.entries:
+            own, dot, namespace = name.rpartition(".")
+            if dot:
+                found.setdefault(namespace, {})[own] = name
+        return found
 
     def require(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
         """Refuse a file that lacks this tensor."""

@@ -1,1 +1,1 @@
-"""Collections in safetensors files. The format is described in docs/storage.md."""
+"""Collections in safetensors files. The format is described in docs/file-format.md."""

@@ -2,29 +2,43 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jagged._storage.tensor_file import FilePath, TensorFile, open_tensors, write_tensors
+from jagged import Encoder
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, Array, dtype_named
 from jagged.backend.runtime.memory import require_memory
+from jagged.internal import (
+    ArrayLike,
+    FilePath,
+    TensorFile,
+    as_array,
+    encoder_tensors,
+    namespaced,
+    open_tensors,
+    restore_encoder,
+    write_tensors,
+)
 from optim import Optimizer
 from tbe._checkpoint.description import (
     Description,
     Json,
     describe,
     named_tensors,
+    numbered,
     restore,
     state_name,
     weight_name,
 )
+from tbe._tables.encoders import require_fit
 from tbe._tables.quantized import Quantized
 from tbe._tables.store import Contents, Store
 from tbe._tables.table import Table
 
-_FORMAT, _VERSION = "jagged-tbe collection", 1
+_FORMAT, _VERSION = "jagged-tbe collection", 2
+_ARRAYS = "array"
 _KINDS = {
     "pooled": (True, False),
     "unpooled": (False, False),
@@ -33,16 +47,34 @@ _KINDS = {
 }
 
 
-def save(contents: Contents, path: FilePath) -> None:
-    stores = contents.stores
+def _own_tensors(arrays: Mapping[str, ArrayLike] | None) -> dict[str, Array]:
+    if arrays is None:
+        return {}
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"arrays must be a dict of arrays by name, got {type(arrays).__name__}")
+    for name in arrays:
+        if not isinstance(name, str):
+            raise TypeError(f"the names of arrays must be strings, got {name!r}")
+    return namespaced(_ARRAYS, {name: as_array(array, f"arrays[{name!r}]") for name, array in arrays.items()})
+
+
+def save(contents: Contents, path: FilePath, arrays: Mapping[str, ArrayLike] | None = None) -> None:
+    stores, tensors = contents.stores, _own_tensors(arrays)
     tables, optimizers = [s.table for s in stores], [s.optimizer for s in stores]
     description = describe(Description(tables, optimizers, contents.settings, contents.step, contents.lags))
-    facts, tensors = (contents.pooled, stores[0].packed is not None), dict[str, Array]()
+    facts, numbers = (contents.pooled, stores[0].packed is not None), dict[int, int]()
+    description["encoders"] = []
     description["kind"] = next(kind for kind in _KINDS if _KINDS[kind] == facts)
     for store, record in zip(stores, description["tables"]):
         if store.packed is not None:
             record["quantized"] = {"bits": store.packed.bits, "parameters": store.packed.parameters}
         tensors |= named_tensors(store.table.name, store.weights, store.state)
+        if store.encoder is not None and id(store.encoder) not in numbers:
+            about, parts = encoder_tensors(store.encoder)
+            tensors |= namespaced(f"encoder{len(numbers)}", parts)
+            numbers[id(store.encoder)] = len(numbers)
+            description["encoders"].append(about)
+        record["encoder"] = numbers.get(id(store.encoder))
     metadata = {"format": _FORMAT, "version": str(_VERSION), "collection": json.dumps(description)}
     write_tensors(path, tensors, metadata)
 
@@ -65,6 +97,13 @@ def _outline(
     return Store(table, weight_name(name), optimizer, {key: state_name(name, key) for key in layout})
 
 
+def _encoder(file: TensorFile, record: Json, names: dict[str, str], mapped: bool) -> Encoder:
+    """A mapped one is read-only in either mode: an IdMap copies what it is about to change."""
+    return restore_encoder(
+        record, lambda name: file.map(names[name], "r") if mapped else file.read(names[name])
+    )
+
+
 def read(path: FilePath, home: Device, mmap_mode: str | None, classes: Sequence[type[Optimizer]]) -> Contents:
     with open_tensors(path, _FORMAT, _VERSION) as file:
         description = json.loads(file.metadata["collection"])
@@ -73,10 +112,20 @@ def read(path: FilePath, home: Device, mmap_mode: str | None, classes: Sequence[
         pooled, quantized = _KINDS[description["kind"]]
         tables, optimizers, settings, step, lags = restore(description, classes)
         outlines = [_outline(file, *t, not quantized) for t in zip(description["tables"], tables, optimizers)]
-        if stray := set(file.entries) - {name for o in outlines for name in (o.weights, *o.state.values())}:
+        records = description.get("encoders", [])
+        parts = [file.namespace(f"encoder{number}") for number in range(len(records))]
+        claimed = {name for o in outlines for name in (o.weights, *o.state.values())}
+        claimed.update(*(names.values() for names in (*parts, file.namespace(_ARRAYS))))
+        if stray := set(file.entries) - claimed:
             raise ValueError(f"the tensors {sorted(stray)} belong to no table")
         if home is CPU and mmap_mode is None:
             require_memory(file.occupied_bytes, f"loading {path} without mmap_mode='r' or 'c'")
+
+        encoders = [_encoder(file, *pair, mmap_mode is not None) for pair in zip(records, parts)]
+        for place, record in enumerate(description["tables"]):
+            if (encoder := numbered(encoders, record.get("encoder"), "encoder")) is not None:
+                require_fit(tables[place], encoder)
+                outlines[place] = dataclasses.replace(outlines[place], encoder=encoder)
 
         def tensor(name: str) -> Array:
             return file.read(name, home) if mmap_mode is None else file.map(name, mmap_mode)
@@ -88,3 +137,8 @@ def read(path: FilePath, home: Device, mmap_mode: str | None, classes: Sequence[
             for o in outlines
         ]
     return Contents(stores, pooled, settings, step, lags)
+
+
+def read_arrays(path: FilePath) -> dict[str, np.ndarray]:
+    with open_tensors(path, _FORMAT, _VERSION) as file:
+        return {name: file.read(stored) for name, stored in file.namespace(_ARRAYS).items()}

@@ -3,14 +3,17 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from jagged import Encoder, KeyedJaggedTensor
 from jagged.backend.devices import CPU, Device, follows_data, get_device
 from jagged.backend.dtypes import Array
-from jagged.internal import FilePath
+from jagged.internal import ArrayLike, FilePath
 from jagged.pickling import PickledByName
 from tbe._checkpoint.collection import save
 from tbe._collections import display
+from tbe._collections.encoding import Encoding
 from tbe._engine.engine import Engine
 from tbe._tables.initial import without_spent_init
 from tbe._tables.quantized import Quantized
@@ -27,6 +30,7 @@ class Collection(PickledByName):
 
     def _start(self, contents: Contents, device: Device) -> None:
         self._engine, self._device = Engine(contents, device), device
+        self._encoding = Encoding(self._engine)
 
     @classmethod
     def _around(cls, contents: Contents, device: Device) -> Self:
@@ -49,6 +53,35 @@ class Collection(PickledByName):
         """A live (rows, dim) view of a table."""
         return self._engine.now.store(table).weights.view()
 
+    def encoder(self, table: str | Table) -> Encoder | None:
+        """The live encoder of a table, or None for one whose ids are its rows."""
+        return self._engine.now.store(table).encoder
+
+    @follows_data
+    def encode(
+        self,
+        data: object,
+        *,
+        features: Iterable[str] | None = None,
+        admit: bool | Iterable[str] = False,
+        weights: Mapping[str, object] | None = None,
+    ) -> KeyedJaggedTensor:
+        """A host batch of rows, from what `KeyedJaggedTensor.from_frame` takes or a batch of raw integers.
+
+        It reads `features`, by default all that the tables need, and `weights` as `from_frame` does.
+        `admit` is True, or the features whose ids an `IdMap` counts. A row that gets a new owner is reset
+        in every table of that map, which makes earlier batches stale: train on each before the next.
+
+        >>> from jagged import IdMap
+        >>> from tbe import EmbeddingBagCollection
+        >>> bags = EmbeddingBagCollection([Table("user", 100, 8)], encoders={"user": IdMap(100)})
+        >>> bags.encode({"user": ["ann", "bob", "ann"]}, admit=True).to_lists()
+        {'user': [[1], [2], [1]]}
+        >>> bags.encode({"user": ["bob", "cy"]}).to_lists()
+        {'user': [[2], [0]]}
+        """
+        return self._encoding.encode(data, features, admit, weights)
+
     def bounds_errors(self) -> int:
         """How many ids lookups and updates have skipped for being outside their tables."""
         return self._engine.bounds.skipped()
@@ -67,9 +100,13 @@ class Collection(PickledByName):
         return self._with(self._engine.read(functools.partial(_copied, device=target)), target)
 
     @follows_data
-    def save(self, path: FilePath) -> None:
-        """Write one safetensors file for `tbe.load`. A file at `path` is replaced whole, or not at all."""
-        self._engine.read(functools.partial(save, path=path))
+    def save(self, path: FilePath, *, arrays: Mapping[str, ArrayLike] | None = None) -> None:
+        """Write one safetensors file for `tbe.load`. A file at `path` is replaced whole, or not at all.
+
+        It holds the tables, their state and encoders, and your own `arrays`, for `tbe.load_arrays`.
+        """
+        self._encoding.warn_if_stale()
+        self._engine.read(functools.partial(save, path=path, arrays=arrays))
 
     def __copy__(self) -> Self:
         return self._with(self._engine.read(functools.partial(_copied, device=self._device)), self._device)

@@ -26,6 +26,8 @@ def _row(store: Store, colour: int, pooled: bool) -> list[str]:
     features = [html.box(html.name(feature), colour) for feature in about.features[:_FEATURES]]
     if len(about.features) > _FEATURES:
         features.append(html.faint(f"+{len(about.features) - _FEATURES:,}"))
+    if store.encoder is not None:
+        features.append(html.faint("by ") + html.name(type(store.encoder).__name__))
     return [
         html.name(about.name),
         f"{about.num_embeddings:,}",
@@ -54,8 +56,10 @@ def as_text(title: str, stores: Sequence[Store], device: str) -> str:
         table, size = store.table, store.weights.nbytes + _state_bytes(store)
         features = ", ".join(abridged(len(table.features), lambda i: f"'{printable(table.features[i])}'"))
         trained = "frozen" if store.optimizer is None else printable(type(store.optimizer).__name__)
+        encoder = "" if store.encoder is None else f" by {printable(type(store.encoder).__name__)}"
         shape = f"{table.num_embeddings:,} x {table.embedding_dim}"
-        return f"  {printable(table.name)}: {shape}, features [{features}], {trained}, {format_bytes(size)}"
+        about = f"{shape}, features [{features}]{encoder}, {trained}, {format_bytes(size)}"
+        return f"  {printable(table.name)}: {about}"
 
     lines = [*map(line, stores[:12]), *["  ..."] * (len(stores) > 12)]
     return "\n".join([f"{title}({len(stores)} table(s) on {device}", *lines, ")"])

@@ -4,10 +4,12 @@ import os
 from collections.abc import Iterable
 from typing import Literal
 
+import numpy as np
+
 from jagged.backend.devices import CPU, get_device
 from jagged.internal import FilePath
 from optim import Optimizer
-from tbe._checkpoint.collection import read
+from tbe._checkpoint.collection import read, read_arrays
 from tbe._checkpoint.optimizers import checked_classes
 from tbe._collections.quantized import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
@@ -27,7 +29,7 @@ def load(
     mmap_mode: Literal["r", "c"] | None = None,
     optimizers: Iterable[type[Optimizer]] = (),
 ) -> AnyCollection:
-    """The collection that `save` wrote, of the same kind and ready to resume.
+    """The collection that `save` wrote, of the same kind and ready to resume; verified unless mapped.
 
     `mmap_mode="r"` leaves the tables in the file, read-only; `"c"` lets them train, in private copies
     of the pages that change. `optimizers` lists the user-written classes that the file uses: nothing
@@ -61,3 +63,8 @@ def load(
         return (EmbeddingBagCollection if contents.pooled else EmbeddingCollection)._around(contents, home)
     cls = QuantizedEmbeddingBagCollection if contents.pooled else QuantizedEmbeddingCollection
     return cls._around(contents, home)
+
+
+def load_arrays(path: FilePath) -> dict[str, np.ndarray]:
+    """The `arrays` that were given to `save`, on the host and verified. No table is read."""
+    return read_arrays(path)

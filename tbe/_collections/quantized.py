@@ -17,6 +17,7 @@ from jagged.internal import ArrayLike, as_array, host_blocks
 from tbe._collections import lookups
 from tbe._collections.base import Collection
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
+from tbe._tables.encoders import EncodersByTable, checked_encoders
 from tbe._tables.packing import decode, encode, from_layout, parameters_of, to_layout
 from tbe._tables.quantized import BITS, Quantized
 from tbe._tables.schema import checked_tables
@@ -76,7 +77,9 @@ def _quantized_store(store: Store, bits: int, encoder: Encoder | None, device: D
     return Store(_frozen(store.table), weights, packed=packed, encoder=encoder)
 
 
-def _imported_store(table: Table, given: ArrayLike, bits: int, layout: str, device: Device) -> Store:
+def _imported_store(
+    table: Table, given: ArrayLike, bits: int, encoder: Encoder | None, layout: str, device: Device
+) -> Store:
     name, packed = table.name, Quantized.of(table.embedding_dim, bits, parameters_of(layout, bits))
     source = as_array(given, f"the rows of table {name!r}")
     shape = (table.num_embeddings, packed.row_bytes(table.embedding_dim))
@@ -90,7 +93,7 @@ def _imported_store(table: Table, given: ArrayLike, bits: int, layout: str, devi
     weights = _converted(
         source, shape[1], np.uint8, device, lambda rows, at: from_layout(rows, layout, packed, name, at)
     )
-    return Store(_frozen(table), weights, packed=packed)
+    return Store(_frozen(table), weights, packed=packed, encoder=encoder)
 
 
 class _QuantizedTables(Collection):
@@ -105,10 +108,12 @@ class _QuantizedTables(Collection):
         output_dtype: DTypeLike = "float32",
         device: str = "cpu",
         bounds_check: BoundsCheck = "raise",
+        encoders: EncodersByTable | None = None,
     ) -> None:
         tables, home = checked_tables(tables), get_device(device)
         settings = checked_settings(output_dtype, bounds_check, False, 0)
-        sources = zip(tables, _by_table(rows, tables, "rows"), _checked_bits(bits, tables))
+        coders = checked_encoders(encoders, tables)
+        sources = zip(tables, _by_table(rows, tables, "rows"), _checked_bits(bits, tables), coders)
         stores = [_imported_store(*source, layout, home) for source in sources]
         self._start(Contents(stores, self._pooled, settings), home)
 
@@ -205,10 +210,11 @@ def quantize(
     if output_dtype is not None:
         settings = dataclasses.replace(settings, output_dtype=row_dtype_name(output_dtype, "output_dtype"))
 
+    bags._encoding.warn_if_stale()
+
     def quantized(contents: Contents) -> Contents:
-        encoders = copy.deepcopy(
-            [store.encoder for store in contents.stores]
-        )  # the original's may go on learning
+        # The original's may go on learning.
+        encoders = copy.deepcopy([store.encoder for store in contents.stores])
         stores = [_quantized_store(*parts, device) for parts in zip(contents.stores, widths, encoders)]
         return Contents(stores, contents.pooled, settings)
 

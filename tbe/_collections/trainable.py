@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from numpy.typing import DTypeLike
 
+from jagged import Encoder
 from jagged.backend.devices import CPU, Device, follows_data, get_device
 from jagged.backend.dtypes import ROW_ITEMSIZES, Array
 from jagged.backend.runtime.memory import require_memory
@@ -15,18 +16,21 @@ from tbe._collections.base import Collection
 from tbe._collections.gradients import Gradients
 from tbe._engine import editing
 from tbe._engine.calls import GradientLike
+from tbe._tables.encoders import EncodersByTable, checked_encoders
 from tbe._tables.initial import initial_rows, starts_at_zero
 from tbe._tables.schema import checked_tables, listed
 from tbe._tables.store import BoundsCheck, Contents, Store, checked_settings
 from tbe._tables.table import Table, check_optimizer
 
 
-def _new_store(table: Table, default: Optimizer, seed: int, device: Device) -> Store:
+def _new_store(table: Table, encoder: Encoder | None, default: Optimizer, seed: int, device: Device) -> Store:
     weights = initial_rows(table, seed, device, range(table.num_embeddings), range(table.embedding_dim))
     if not table.trainable:
-        return Store(table, weights)
+        return Store(table, weights, encoder=encoder)
     optimizer = default if table.optimizer is None else table.optimizer
-    return Store(table, weights, optimizer, zero_state(optimizer.state, weights.shape, device))
+    return Store(
+        table, weights, optimizer, zero_state(optimizer.state, weights.shape, device), encoder=encoder
+    )
 
 
 class Trainable(Collection):
@@ -42,16 +46,18 @@ class Trainable(Collection):
         stochastic_rounding: bool = True,
         seed: int | None = None,
         check_finite: bool = False,
+        encoders: EncodersByTable | None = None,
     ) -> None:
         tables, home = checked_tables(tables), get_device(device)
         settings = checked_settings(output_dtype, bounds_check, stochastic_rounding, seed, check_finite)
         check_optimizer(optimizer, type(self).__name__)
+        coders = checked_encoders(encoders, tables)
         if home is CPU:
             filled = [table for table in tables if not starts_at_zero(table)]
             size = sum(t.num_embeddings * t.embedding_dim * ROW_ITEMSIZES[str(t.dtype)] for t in filled)
             require_memory(size, f"the tables {listed(table.name for table in filled)}")
         default = SGD() if optimizer is None else optimizer
-        stores = [_new_store(table, default, settings.seed, home) for table in tables]
+        stores = [_new_store(*pair, default, settings.seed, home) for pair in zip(tables, coders)]
         self._start(Contents(stores, self._pooled, settings), home)
 
     @property
@@ -93,11 +99,21 @@ class Trainable(Collection):
     def reset_rows(self, table: str | Table, rows: ArrayLike) -> None:
         """Draw those rows afresh, and zero their state. An array or function `init` counts as "uniform"."""
         self._engine.change(lambda now, commit: editing.reset_rows(self._engine, now, commit, table, rows))
+        self._encoding.catch_up(self._engine.now.store(table))
 
     @follows_data
-    def resize(self, table: str | Table, num_embeddings: int) -> None:
-        """Grow a table, keeping its rows, their state and the step count. Views taken earlier go stale."""
-        self._engine.change(lambda now, _: editing.resize(self._engine, now, table, num_embeddings))
+    def resize(self, table: str | Table, num_embeddings: int, *, encoder: Encoder | None = None) -> None:
+        """Grow a table, keeping its rows, their state and the step count. Views taken earlier go stale.
+
+        `encoder` replaces the table's, and should keep the rows of its ids, as `Vocabulary.extend` does.
+        """
+        with self._engine.lock():
+            before = self.encoder(table)
+            self._engine.change(
+                lambda now, _: editing.resize(self._engine, now, table, num_embeddings, encoder)
+            )
+            if self.encoder(table) is not before:
+                self._encoding.catch_up(self._engine.now.store(table))
 
     @follows_data
     def set_optimizer(self, table: str | Table, optimizer: Optimizer | None) -> None:
@@ -110,7 +126,8 @@ class EmbeddingBagCollection(Trainable):
 
     `optimizer` serves the tables that name none, and defaults to `SGD()`. Under
     `bounds_check="warn"` or `"ignore"`, an id outside its table counts as padding. With
-    `check_finite`, a gradient or per-sample weight that is NaN or infinite is refused.
+    `check_finite`, a gradient or per-sample weight that is NaN or infinite is refused. `encoders`
+    gives tables the `Vocabulary`, `Hasher` or `IdMap` with which `encode` reads raw ids.
 
     >>> import numpy as np
     >>> from jagged import KeyedJaggedTensor

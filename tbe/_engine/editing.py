@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jagged import Encoder
 from jagged.backend.devices import CPU, to_host
 from jagged.backend.dtypes import INT64, ROW_ITEMSIZES, Array
 from jagged.backend.runtime.commit import Commit
@@ -13,7 +14,9 @@ from jagged.internal import ArrayLike, as_array, checked_integer, copy_rows
 from optim import PER_ELEMENT, Optimizer
 from optim.internal import overwriting, zero_state
 from tbe._engine.engine import Engine, Snapshot
+from tbe._tables.encoders import check_encoder, check_successor
 from tbe._tables.initial import fill, fresh_rows, starts_at_zero, without_spent_init
+from tbe._tables.schema import listed
 from tbe._tables.store import Store
 from tbe._tables.table import MAX_ROWS, Table, check_optimizer
 
@@ -44,19 +47,26 @@ def reset_rows(
     return now
 
 
-def resize(engine: Engine, now: Snapshot, table: str | Table, num_embeddings: int) -> Snapshot:
+def resize(
+    engine: Engine, now: Snapshot, table: str | Table, num_embeddings: int, encoder: Encoder | None = None
+) -> Snapshot:
     old, device = now.store(table), engine.device
     name, before, dim = old.table.name, old.table.num_embeddings, old.table.embedding_dim
     rows = checked_integer(num_embeddings, f"table {name!r}: num_embeddings", 1, MAX_ROWS, allow_bool=False)
     if rows < before:
         raise ValueError(
-            f"table {name!r} has {before} rows, and cannot shrink to {rows}; "
-            "make a new collection with the rows to keep as its `init`"
+            f"table {name!r}, of the features {listed(old.table.features)}, has {before} rows, and cannot "
+            f"shrink to {rows}; make a new collection with the rows to keep as its `init`"
         )
-    if rows == before:
-        return now
-    old.require_writable()
     grown = dataclasses.replace(without_spent_init(old.table), num_embeddings=rows)
+    if encoder is not None and encoder is not old.encoder:
+        check_encoder(grown, encoder)
+        if old.encoder is not None:
+            check_successor(grown, old.encoder, encoder)
+        old = dataclasses.replace(old, encoder=encoder)
+    if rows == before:
+        return now if encoder is None else _replacing(engine, now, old, now.lags)
+    old.require_writable()
     if device is CPU and not starts_at_zero(grown):
         require_memory(rows * dim * ROW_ITEMSIZES[str(grown.dtype)], f"growing table {name!r} to {rows} rows")
     weights = device.rows((rows, dim), old.weights.dtype, zeroed=True)

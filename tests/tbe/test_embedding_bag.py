@@ -83,3 +83,8 @@ def test_a_table_of_any_strides(device):
 def test_a_read_only_mapped_table(tmp_path):
     np.save(tmp_path / "table.npy", SMALL)
     assert embedding_bag(np.load(tmp_path / "table.npy", mmap_mode="r"), [[1, 3]]).tolist() == [[8, 10]]
+
+
+def test_masked_ids_are_refused_rather_than_pooled():
+    with pytest.raises(ValueError, match="indices has masked entries"):
+        embedding_bag(np.ones((4, 16), "f4"), np.ma.array([[0, 1]], mask=[[0, 1]]))

@@ -203,7 +203,7 @@ def test_tables_of_many_blocks_keep_every_bit(device, path):
 
 
 DAMAGE = {
-    "version 2.*upgrade": lambda header, _: header["__metadata__"].update(version="2"),
+    "version 3.*upgrade": lambda header, _: header["__metadata__"].update(version="3"),
     "does not name": lambda header, _: header["__metadata__"].pop("format"),
     "does not fit its offsets": lambda header, _: header["mine.weight"].update(shape=[2**40, 8]),
     "unexpected dtype": lambda header, _: header["mine.weight"].update(dtype="F128"),
