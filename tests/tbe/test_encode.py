@@ -176,7 +176,7 @@ def test_an_encode_interrupted_at_any_call_is_whole_or_absent():
     start, frame, outcomes = follow(stream_bags(), range(6)), frame_of(8) | {"item": ["x"] * 3}, set()
     whole = copy.deepcopy(start)
     whole.encode(frame, admit=True)
-    states, bags = [everything(start), everything(whole)], copy.deepcopy(start)
+    states = [everything(start), everything(whole)]
 
     def interrupt(frame, event, _):
         nonlocal left
@@ -190,7 +190,7 @@ def test_an_encode_interrupted_at_any_call_is_whole_or_absent():
             raise KeyboardInterrupt
 
     for point in itertools.count(1):
-        left = point
+        left, bags = point, copy.deepcopy(start)
         try:
             sys.setprofile(interrupt)
             bags.encode(frame, admit=True)
@@ -199,8 +199,7 @@ def test_an_encode_interrupted_at_any_call_is_whole_or_absent():
             pass
         finally:
             sys.setprofile(None)
-        outcomes.add(outcome := states.index(everything(bags)))
-        bags = copy.deepcopy(start) if outcome else bags
+        outcomes.add(states.index(everything(bags)))
     assert outcomes == {0, 1} and everything(bags) == states[1]
 
 
