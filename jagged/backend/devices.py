@@ -60,7 +60,7 @@ def device_of(array: Any) -> Device:
         return CPU
     if kind is SimulatedArray:
         return SIMULATOR
-    if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    if issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return _gpu(array.data.device_id)
     if not hasattr(kind, "__dlpack_device__") or is_ours(kind.__module__):
         return CPU

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from jagged.backend.compiler.emitter import Emitter, Piece, Vector
 from jagged.backend.dtypes import ROW_ITEMSIZES
 
 _HALF_SMALLEST_NORMAL = 2.0**-14
@@ -21,8 +22,8 @@ class Format(Hashable, Protocol):
 
     def row_bytes(self, dim: int) -> int: ...
 
-    def reader(self, m: Any, address: Any) -> Callable[[Any], Any]:
-        """A function from a `rows.Piece` of the row at `address` to its float32 vector."""
+    def reader(self, m: Emitter, address: Vector) -> Callable[[Piece], Vector]:
+        """A function from a `Piece` of the row at `address` to its float32 vector."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Dense:
     def row_bytes(self, dim: int) -> int:
         return dim * self.itemsize
 
-    def reader(self, m: Any, address: Any) -> Callable[[Any], Any]:
-        def read(piece: Any) -> Any:
+    def reader(self, m: Emitter, address: Vector) -> Callable[[Piece], Vector]:
+        def read(piece: Piece) -> Vector:
             stored = np.float32 if self.dtype == "float32" else np.uint16
             alignment = min(self.alignment, piece.width * self.itemsize)
             value = m.load(address + piece.column * self.itemsize, stored, piece.width, alignment)
@@ -56,7 +57,9 @@ class Dense:
 
         return read
 
-    def store(self, m: Any, address: Any, piece: Any, value: Any, noise: Any = None) -> None:
+    def store(
+        self, m: Emitter, address: Vector, piece: Piece, value: Vector, noise: Vector | None = None
+    ) -> None:
         """Round to nearest even, or stochastically if `noise` holds 16 random bits per element."""
         value = m.spread(value, piece.width)
         if self.dtype == "bfloat16":
@@ -68,13 +71,13 @@ class Dense:
             m.store(address + piece.column * self.itemsize, value, alignment, self.streamed)
 
 
-def _to_bfloat16(m: Any, value: Any, noise: Any) -> Any:
+def _to_bfloat16(m: Emitter, value: Vector, noise: Vector | None) -> Vector:
     bits = value.view(np.uint32)
     rounded = bits + (((bits >> 16) & 1) + 0x7FFF if noise is None else noise)
     return m.cast(m.where(value != value, 0x7FC0, rounded >> 16), np.uint16)
 
 
-def _onto_half_grid(m: Any, value: Any, noise: Any) -> Any:
+def _onto_half_grid(m: Emitter, value: Vector, noise: Vector) -> Vector:
     """One of the two float16 values around `value`, each as likely as it is near."""
     # Lifted into the lowest normal binade, a subnormal keeps its spacing and has 13 bits to drop too.
     magnitude = m.abs(value)

@@ -7,11 +7,12 @@ shuffles. A kernel binds the operations below to a `RowShape` and calls them lik
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NewType
+from typing import NewType
 
 import numpy as np
 from numba import types
 
+from jagged.backend.compiler.emitter import Buffer, Emitter, Piece, Vector
 from jagged.backend.compiler.primitives import CPU_VECTOR_WIDTH, ROW, primitive
 from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import lanes_for
@@ -20,18 +21,6 @@ from jagged.backend.runtime.memory import CACHE_LINE
 Row = NewType("Row", object)  # what `new_row` returns
 
 _PREFETCHED_LINES = 64  # the hardware follows a longer row by itself
-
-
-class Piece(NamedTuple):
-    """One vector of a row."""
-
-    slot: Any  # where it sits in this thread's share
-    column: Any
-    width: int
-    live: Any = None  # false in lanes past the row's end, which read an earlier column and store nothing
-
-    def if_live(self, m: Any) -> Iterator[None]:
-        return iter([None]) if self.live is None else m.when(self.live)
 
 
 @dataclass(frozen=True)
@@ -55,7 +44,7 @@ class RowShape:
         """The floats that one thread holds."""
         return -(-self.dim // (self.width * self.lanes)) * self.width
 
-    def pieces(self, m: Any) -> Iterator[Piece]:
+    def pieces(self, m: Emitter) -> Iterator[Piece]:
         step = self.width * self.lanes
         first = m.lane(self.lanes) * self.width if self.lanes > 1 else 0
         whole, rest = divmod(self.dim, step)
@@ -69,7 +58,7 @@ class RowShape:
                     yield Piece(column, column, width)
                     column += width
         elif rest:
-            live = first < rest
+            live = m.cast(first, np.int64) < rest
             yield Piece(
                 whole * self.width, m.where(live, first + column, first if whole else 0), self.width, live
             )
@@ -78,18 +67,18 @@ class RowShape:
 class RowSum:
     """The sum of a row's elements, added in a fixed order."""
 
-    def __init__(self, m: Any, shape: RowShape) -> None:
+    def __init__(self, m: Emitter, shape: RowShape) -> None:
         self.m, self.shape = m, shape
         self.vector, self.tail = m.buffer(shape.width), m.buffer(1)
         m.write(self.vector, 0, m.constant([0] * shape.width, np.float32))
         m.write(self.tail, 0, m.constant(0, np.float32))
 
-    def _fold(self, value: Any) -> Any:
+    def _fold(self, value: Vector) -> Vector:
         while (half := value.size // 2) > 0:
             value = self.m.take(value, range(half)) + self.m.take(value, range(half, 2 * half))
         return value
 
-    def add(self, piece: Piece, value: Any) -> None:
+    def add(self, piece: Piece, value: Vector) -> None:
         m = self.m
         value = m.spread(value, piece.width)
         if piece.live is not None:
@@ -99,7 +88,7 @@ class RowSum:
         else:
             m.write(self.tail, 0, m.read(self.tail, 0, 1) + self._fold(value))
 
-    def result(self) -> Any:
+    def result(self) -> Vector:
         m, shape = self.m, self.shape
         total = m.read(self.tail, 0, 1)
         if shape.dim >= shape.width:
@@ -110,21 +99,21 @@ class RowSum:
         return total
 
 
-def maximum(m: Any, a: Any, b: Any) -> Any:
+def maximum(m: Emitter, a: Vector, b: Vector) -> Vector:
     """The larger value, or NaN if either is."""
     return m.where((a > b) | (a != a), a, b)
 
 
-def minimum(m: Any, a: Any, b: Any) -> Any:
+def minimum(m: Emitter, a: Vector, b: Vector) -> Vector:
     return m.where((a < b) | (a != a), a, b)
 
 
-def clamp(m: Any, value: Any, limit: Any) -> Any:
+def clamp(m: Emitter, value: Vector, limit: Vector) -> Vector:
     return minimum(m, maximum(m, value, limit * -1.0), limit)
 
 
 @primitive(ROW)
-def new_row(m: Any, shape: RowShape, /) -> Any:
+def new_row(m: Emitter, shape: RowShape, /) -> Buffer:
     """A row of zeros."""
     row = m.buffer(shape.share)
     for piece in shape.pieces(m):
@@ -133,7 +122,9 @@ def new_row(m: Any, shape: RowShape, /) -> Any:
 
 
 @primitive()
-def add_row(m: Any, shape: RowShape, source: Format, /, row: Any, address: Any, scale: Any) -> None:
+def add_row(
+    m: Emitter, shape: RowShape, source: Format, /, row: Buffer, address: Vector, scale: Vector
+) -> None:
     """row += scale * (the row at `address`)"""
     read = source.reader(m, address)
     for piece in shape.pieces(m):
@@ -142,7 +133,15 @@ def add_row(m: Any, shape: RowShape, source: Format, /, row: Any, address: Any, 
 
 @primitive()
 def add_gradient(
-    m: Any, shape: RowShape, source: Dense, clamped: bool, /, row: Any, address: Any, scale: Any, limit: Any
+    m: Emitter,
+    shape: RowShape,
+    source: Dense,
+    clamped: bool,
+    /,
+    row: Buffer,
+    address: Vector,
+    scale: Vector,
+    limit: Vector,
 ) -> None:
     """As `add_row`; if `clamped`, elements are first held within +-limit."""
     read = source.reader(m, address)
@@ -152,7 +151,9 @@ def add_gradient(
 
 
 @primitive()
-def max_row(m: Any, shape: RowShape, source: Format, /, row: Any, address: Any, earlier: Any) -> None:
+def max_row(
+    m: Emitter, shape: RowShape, source: Format, /, row: Buffer, address: Vector, earlier: Vector
+) -> None:
     """row = maximum(row, the row at `address`), or just the latter if no rows came `earlier`."""
     read = source.reader(m, address)
     for piece in shape.pieces(m):
@@ -165,14 +166,14 @@ def max_row(m: Any, shape: RowShape, source: Format, /, row: Any, address: Any, 
 
 
 @primitive()
-def divide_row(m: Any, shape: RowShape, /, row: Any, divisor: Any) -> None:
+def divide_row(m: Emitter, shape: RowShape, /, row: Buffer, divisor: Vector) -> None:
     """row /= divisor"""
     for piece in shape.pieces(m):
         m.write(row, piece.slot, m.read(row, piece.slot, piece.width) / divisor)
 
 
 @primitive(types.float32)
-def dot_row(m: Any, shape: RowShape, source: Format, /, row: Any, address: Any) -> Any:
+def dot_row(m: Emitter, shape: RowShape, source: Format, /, row: Buffer, address: Vector) -> Vector:
     """The dot product of `row` and the row at `address`. Every lane gets it."""
     read, total = source.reader(m, address), RowSum(m, shape)
     for piece in shape.pieces(m):
@@ -181,13 +182,13 @@ def dot_row(m: Any, shape: RowShape, source: Format, /, row: Any, address: Any) 
 
 
 @primitive()
-def store_row(m: Any, shape: RowShape, target: Dense, /, row: Any, address: Any) -> None:
+def store_row(m: Emitter, shape: RowShape, target: Dense, /, row: Buffer, address: Vector) -> None:
     """Write `row` to `address`, rounding once."""
     for piece in shape.pieces(m):
         target.store(m, address, piece, m.read(row, piece.slot, piece.width))
 
 
-def prefetch_span(m: Any, size: int, address: Any) -> None:
+def prefetch_span(m: Emitter, size: int, address: Vector) -> None:
     """Ask for the cache lines of a row of `size` bytes. No address can make this fault.
 
     Rows go to the second-level cache, which can wait for many more lines at once than the first.
@@ -199,6 +200,6 @@ def prefetch_span(m: Any, size: int, address: Any) -> None:
 
 
 @primitive()
-def prefetch_row(m: Any, size: int, /, address: Any) -> None:
+def prefetch_row(m: Emitter, size: int, /, address: Vector) -> None:
     """Start loading the `size` bytes at `address`. On CUDA it does nothing."""
     prefetch_span(m, size, address)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jagged.backend import rows
+from jagged.backend.compiler.emitter import Buffer, Emitter, Piece, Pointer, Vector
 from jagged.backend.compiler.primitives import ROW, primitive
 from jagged.backend.devices import Device
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense
-from jagged.backend.rows import Piece, RowShape, RowSum
+from jagged.backend.rows import RowShape, RowSum
 from optim._compiler.tracing import Program
 
 # A table is described to kernels by int64 fields; the addresses of its state come last.
@@ -84,19 +85,19 @@ def _schedule(program: Program) -> tuple[list[bool], list[int]]:
     return is_row, depth
 
 
-def _mix(x: Any) -> Any:
+def _mix(x: Vector) -> Vector:
     """The finalizer of SplitMix64."""
     x = (x ^ (x >> 30)) * 0xBF58_476D_1CE4_E5B9
     x = (x ^ (x >> 27)) * 0x94D0_49BB_1331_11EB
     return x ^ (x >> 31)
 
 
-def _rounding_noise(m: Any, table: Any, row: Any, step: Any) -> Callable[[Piece], Any]:
+def _rounding_noise(m: Emitter, table: Pointer, row: Vector, step: Vector) -> Callable[[Piece], Vector]:
     """16 random bits per element, a pure function of (seed, table, step, row, column)."""
     seed, row, step = (m.cast(value, np.uint64) for value in (table[SEED], row, step))
     key = m.cast(_mix(_mix(seed + row * _GOLDEN) + step), np.uint32)
 
-    def noise(piece: Piece) -> Any:
+    def noise(piece: Piece) -> Vector:
         columns = m.cast(table[FIRST_COLUMN] + piece.column, np.uint32) + m.constant(
             range(piece.width), np.uint32
         )
@@ -107,7 +108,7 @@ def _rounding_noise(m: Any, table: Any, row: Any, step: Any) -> Callable[[Piece]
     return noise
 
 
-def _places(how: RowStep, table: Any, row: Any) -> list[tuple[Any, int]]:
+def _places(how: RowStep, table: Pointer, row: Vector) -> list[tuple[Vector, int]]:
     """The address and size of the row, then of each piece of its state."""
     dim = how.shape.dim
     sizes = [how.weights.row_bytes(dim), *(4 * dim if wide else 4 for wide in how.program.per_element)]
@@ -116,13 +117,13 @@ def _places(how: RowStep, table: Any, row: Any) -> list[tuple[Any, int]]:
 
 
 @primitive()
-def prefetch_step(m: Any, how: RowStep, /, table: Any, row: Any) -> None:
+def prefetch_step(m: Emitter, how: RowStep, /, table: Pointer, row: Vector) -> None:
     """Start loading all that `step_row` will touch. On CUDA it does nothing."""
     for address, size in _places(how, table, row):
         rows.prefetch_span(m, size, address)
 
 
-def _readers(m: Any, how: RowStep, addresses: list[Any]) -> list[Callable[[Piece], Any]]:
+def _readers(m: Emitter, how: RowStep, addresses: list[Vector]) -> list[Callable[[Piece], Vector]]:
     """For the row, then each piece of its state. Per-row state is the same in every piece."""
     readers = [how.weights.reader(m, addresses[0])]
     for address, wide in zip(addresses[1:], how.program.per_element):
@@ -132,7 +133,7 @@ def _readers(m: Any, how: RowStep, addresses: list[Any]) -> list[Callable[[Piece
 
 
 @primitive(ROW)
-def load_step(m: Any, how: RowStep, /, table: Any, row: Any) -> Any:
+def load_step(m: Emitter, how: RowStep, /, table: Pointer, row: Vector) -> Buffer:
     """The row and its state, if `how.preloaded`. Called first, these loads overlap with the gradients'."""
     shape, wide = how.shape, (True, *how.program.per_element)
     loaded = m.buffer(shape.share * len(wide) if how.preloaded else 1)
@@ -145,7 +146,15 @@ def load_step(m: Any, how: RowStep, /, table: Any, row: Any) -> Any:
 
 @primitive()
 def step_row(
-    m: Any, how: RowStep, /, gradient: Any, loaded: Any, table: Any, row: Any, step: Any, numbers: Any
+    m: Emitter,
+    how: RowStep,
+    /,
+    gradient: Buffer,
+    loaded: Buffer,
+    table: Pointer,
+    row: Vector,
+    step: Vector,
+    numbers: list[Vector],
 ) -> None:
     """Apply the rule to one row and its state. `loaded` comes from `load_step`.
 
@@ -157,7 +166,7 @@ def step_row(
     addresses = [address for address, _ in _places(how, table, row)]
     readers = _readers(m, how, addresses)
 
-    def read(number: int, piece: Piece) -> Any:
+    def read(number: int, piece: Piece) -> Vector:
         if number == 1:
             return m.read(gradient, piece.slot, piece.width)
         place = max(number - 1, 0)
@@ -165,7 +174,7 @@ def step_row(
             return m.read(loaded, place * shape.share + piece.slot, piece.width)
         return readers[place](piece)
 
-    def evaluate(wanted: int, known: dict[int, Any], piece: Piece = _PER_ROW) -> Any:
+    def evaluate(wanted: int, known: dict[int, Vector], piece: Piece = _PER_ROW) -> Vector:
         pending = [wanted]  # a rule with many branches is too deep to recurse through
         while pending:
             operation, *operands = nodes[node := pending.pop()]
@@ -181,7 +190,7 @@ def step_row(
                 known[node] = _OPERATIONS[operation](m, *(known[n] for n in operands))
         return known[wanted]
 
-    per_row: dict[int, Any] = {}
+    per_row: dict[int, Vector] = {}
     for level in range(max(depth) + 1):
         sums = {n: RowSum(m, shape) for n, node in enumerate(nodes) if node[0] == "sum" and depth[n] == level}
         for piece in shape.pieces(m) if sums else ():

@@ -3,7 +3,7 @@
 import enum
 import pkgutil
 from collections.abc import Mapping
-from typing import Any, SupportsIndex
+from typing import Any
 
 from jagged.backend.devices import Device
 from jagged.backend.dtypes import FLOAT32, Array
@@ -20,7 +20,7 @@ class StateKind(enum.StrEnum):
         """That of the state for an array of `shape`, whose last axis is the row."""
         return shape[:-1] if self is StateKind.PER_ROW else shape
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return pkgutil.resolve_name, (f"optim:{self.name}",)
 
 

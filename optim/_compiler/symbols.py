@@ -68,7 +68,7 @@ class Graph:
             self._number_nodes[key] = self.add(("number", len(self.numbers) - 1), False).node
         return Symbol(self, self._number_nodes[key], False)
 
-    def apply(self, operation: str, *operands: Any) -> "Symbol":
+    def apply(self, operation: str, *operands: object) -> "Symbol":
         node: list[Any] = [operation]
         is_row = False
         for operand in operands:
@@ -83,7 +83,7 @@ def _unary(operation: str) -> Callable[..., Any]:
 
 
 def _operator(operation: str, swap: bool = False) -> Callable[..., Any]:
-    def method(self: "Symbol", other: Any) -> "Symbol":
+    def method(self: "Symbol", other: object) -> "Symbol":
         graph = self.graph
         other = graph.symbol(other)
         node = (operation, other.node, self.node) if swap else (operation, self.node, other.node)
@@ -93,7 +93,7 @@ def _operator(operation: str, swap: bool = False) -> Callable[..., Any]:
 
 
 def _logical(operation: str) -> Callable[..., Any]:
-    def method(self: "Symbol", other: Any) -> "Symbol":
+    def method(self: "Symbol", other: object) -> "Symbol":
         if isinstance(other, numbers.Real) and other not in (0, 1):  # such as ~True, which is -2
             raise TypeError(f"& and | join conditions, not {other!r}; negate a plain bool with `not`")
         return self.graph.apply(operation, self, other)
@@ -101,10 +101,10 @@ def _logical(operation: str) -> Callable[..., Any]:
     return method
 
 
-def _in_place(operate: Any) -> Callable[..., Any]:
+def _in_place(operate: Callable[..., "Symbol"]) -> Callable[..., Any]:
     """As in NumPy, every name for a row sees the change, but a per-row value is a plain number."""
 
-    def method(self: "Symbol", other: Any) -> "Symbol":
+    def method(self: "Symbol", other: object) -> "Symbol":
         result = operate(self, other)
         if not self.is_row:
             return result
@@ -146,7 +146,7 @@ class Symbol:
 
     copy = __pos__
 
-    def __pow__(self, exponent: Any) -> "Symbol":
+    def __pow__(self, exponent: object) -> "Symbol":
         # The common powers are many times faster as products and roots.
         if not isinstance(exponent, Symbol):
             if exponent in (-0.5, -1, -2):
@@ -185,7 +185,7 @@ class Symbol:
             graph.answers.append(True)
         return graph.answers[len(graph.conditions) - 1]
 
-    def _refuse(self, *arguments: Any, **options: Any) -> Any:
+    def _refuse(self, *arguments: object, **options: object) -> Any:
         raise TypeError("a row is not an array or a number here; use operators and optim.rowmath")
 
     __float__ = __int__ = __array__ = __iter__ = __getitem__ = __setitem__ = _refuse
@@ -193,7 +193,7 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"a row has no attribute {name!r}; use operators and optim.rowmath")
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> Any:
         if method == "__call__" and not options:
             if ufunc.__name__ in _UFUNCS:
                 return self.graph.apply(ufunc.__name__, *operands)
@@ -201,7 +201,9 @@ class Symbol:
                 return _NUMPY[ufunc](self.graph.symbol(operands[0]), *operands[1:])
         raise TypeError(f"numpy.{ufunc.__name__} cannot be fused like this; see optim.rowmath for what can")
 
-    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
+    def __array_function__(
+        self, function: Callable[..., object], types: object, operands: tuple[object, ...], options: object
+    ) -> Any:
         if function not in _NUMPY or options:
             raise TypeError(
                 f"numpy.{function.__name__} cannot be fused like this; see optim.rowmath for what can"
@@ -212,7 +214,7 @@ class Symbol:
         return "<row>" if self.is_row else "<per-row value>"
 
 
-def _dot(a: Symbol, b: Any) -> Symbol:
+def _dot(a: Symbol, b: object) -> Symbol:
     b = a.graph.symbol(b)
     return (a * b).sum() if a.is_row and b.is_row else a * b
 

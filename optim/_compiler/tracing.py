@@ -55,12 +55,12 @@ def _run(optimizer: HasRule, step: int | OfStep, graph: Graph, inputs: list[Symb
     """The rule's outputs, for the branches that `graph.answers` selects."""
     graph.conditions, graph.numbers_met = [], 0
     result = optimizer.rule(step, *map(Symbol.copy, inputs))  # it may change them in place
-    outputs = list(result) if isinstance(result, tuple | list) else [result]
+    returned = list(result) if isinstance(result, tuple | list) else [result]
     names = list(optimizer.state)
-    if result is None or len(outputs) != 1 + len(names):
-        count = "nothing" if result is None else f"{len(outputs)} value(s)"
+    if result is None or len(returned) != 1 + len(names):
+        count = "nothing" if result is None else f"{len(returned)} value(s)"
         raise TypeError(f"it must return the new row and then the state {names}, but returned {count}")
-    outputs = [graph.symbol(output) for output in outputs]
+    outputs = [graph.symbol(output) for output in returned]
     for name, before, after in zip(names, inputs[2:], outputs[1:]):
         if after.is_row and not before.is_row:
             raise TypeError(f"state {name!r} is PER_ROW but is given a whole row; use sum, mean or norm")

@@ -257,6 +257,7 @@ class Engine:
             runs = plan.group_by_row(call.layout, call.bags)
             for group, source in zip(plan.updates, sources):
                 store = plan.stores[group.tables.start]
+                assert store.optimizer is not None
                 program, numbers = trace(store.optimizer, t := now.t(store.table.name), group.shape.dim)
                 groups.append(GroupStep(group, plan.row_step(group, program), t, numbers, source))
             plan.step_runs(commit, call.bags, runs, Step(groups, plan.tables, limit))

@@ -1,11 +1,11 @@
 """Gradients that differ between the ids of a bag. These kernels serve both devices."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from jagged.backend import rows
+from jagged.backend.compiler.emitter import Buffer, Emitter, Vector
 from jagged.backend.compiler.primitives import primitive
 from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.formats import Dense, Format
@@ -36,7 +36,15 @@ _ONE = np.float32(1)
 
 @primitive()
 def _hand_over(
-    m: Any, shape: RowShape, source: Format, target: Dense, /, best: Any, unclaimed: Any, row: Any, out: Any
+    m: Emitter,
+    shape: RowShape,
+    source: Format,
+    target: Dense,
+    /,
+    best: Buffer,
+    unclaimed: Buffer,
+    row: Vector,
+    out: Vector,
 ) -> None:
     """Store at `out` the gradient of the columns that `row` wins, and take it from `unclaimed`."""
     read = source.reader(m, row)

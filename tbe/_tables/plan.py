@@ -80,7 +80,12 @@ class Plan(abc.ABC, Generic[Runs]):
 
         def lookup_kind(store: Store) -> Hashable:
             table = store.table
-            return table.embedding_dim, table.dtype, store.packed, schema.pooled and table.pooling == "max"
+            return (
+                table.embedding_dim,
+                str(table.dtype),
+                store.packed,
+                schema.pooled and table.pooling == "max",
+            )
 
         def update_kind(store: Store) -> Hashable:
             return (

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+
+from jagged.backend.compiler.emitter import Emitter, Piece, Vector
 
 BITS = (8, 4, 2)
 
@@ -39,20 +40,20 @@ class Quantized:
     def row_bytes(self, dim: int) -> int:
         return self.header_bytes + code_bytes(dim, self.bits)
 
-    def reader(self, m: Any, address: Any) -> Callable[[Any], Any]:
+    def reader(self, m: Emitter, address: Vector) -> Callable[[Piece], Vector]:
         if self.parameters == "float16":
             header = m.from_half(m.load(address, np.uint16, 2, self.alignment))
         else:
             header = m.load(address, np.float32, 2, self.alignment)
         scale, bias = m.take(header, [0]), m.take(header, [1])
 
-        def read(piece: Any) -> Any:
+        def read(piece: Piece) -> Vector:
             codes = self._codes(m, address + self.header_bytes, piece)
             return m.multiply_add(scale, m.cast(codes, np.float32), bias)
 
         return read
 
-    def _codes(self, m: Any, address: Any, piece: Any) -> Any:
+    def _codes(self, m: Emitter, address: Vector, piece: Piece) -> Vector:
         bits, span, first_bit = self.bits, piece.width * self.bits, piece.column * self.bits
         size = max(1, span // 8)
         address, alignment = address + (first_bit >> 3), min(self.alignment, size)

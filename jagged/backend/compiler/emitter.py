@@ -5,19 +5,22 @@ one instruction per operation; `interpreter.Interpreter` carries the operation o
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from llvmlite import ir
+from numpy.typing import DTypeLike
 
 from jagged.backend.compiler.numba_internals import declare_function, for_range, memcpy
+
+Buffer: TypeAlias = "ir.Value"  # the address of floats on the stack
 
 _I32 = ir.IntType(32)
 _I64 = ir.IntType(64)
 _GLOBAL_MEMORY = 1  # NVVM's address space
 
 
-def _llvm_type(dtype: Any, width: int = 1) -> Any:
+def _llvm_type(dtype: DTypeLike, width: int = 1) -> ir.Value:
     dtype = np.dtype(dtype)
     element = (
         ir.FloatType() if dtype.kind == "f" else ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
@@ -26,7 +29,7 @@ def _llvm_type(dtype: Any, width: int = 1) -> Any:
 
 
 def _arithmetic(on_floats: str, on_integers: str, swap: bool = False) -> Callable[..., "Vector"]:
-    def method(self: "Vector", other: Any) -> "Vector":
+    def method(self: "Vector", other: "Vector | float") -> "Vector":
         left, right = self.machine.alike(*((other, self) if swap else (self, other)))
         instruction = getattr(self.machine.builder, on_floats if left.dtype.kind == "f" else on_integers)
         return Vector(self.machine, instruction(left.value, right.value), left.dtype)
@@ -35,7 +38,7 @@ def _arithmetic(on_floats: str, on_integers: str, swap: bool = False) -> Callabl
 
 
 def _comparison(symbol: str) -> Callable[..., Any]:
-    def method(self: "Vector", other: Any) -> "Vector":
+    def method(self: "Vector", other: "Vector | float") -> "Vector":
         left, right = self.machine.alike(self, other)
         builder = self.machine.builder
         on_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
@@ -51,7 +54,7 @@ class Vector:
     __array_ufunc__ = None
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, machine: "Emitter", value: Any, dtype: Any) -> None:
+    def __init__(self, machine: "Emitter", value: ir.Value, dtype: DTypeLike) -> None:
         self.machine, self.value, self.dtype = machine, value, np.dtype(dtype)
         self.size: int = getattr(value.type, "count", 1)
 
@@ -64,7 +67,7 @@ class Vector:
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__, __ne__ = map(_comparison, ("==", "!="))
 
-    def view(self, dtype: Any) -> "Vector":
+    def view(self, dtype: DTypeLike) -> "Vector":
         return Vector(
             self.machine, self.machine.builder.bitcast(self.value, _llvm_type(dtype, self.size)), dtype
         )
@@ -73,7 +76,7 @@ class Vector:
 class Pointer:
     """A 1-D array argument of a primitive."""
 
-    def __init__(self, machine: "Emitter", data: Any, dtype: Any) -> None:
+    def __init__(self, machine: "Emitter", data: ir.Value, dtype: DTypeLike) -> None:
         self.machine, self.data, self.dtype = machine, data, dtype
 
     def at(self, index: Vector) -> ir.Value:
@@ -84,25 +87,37 @@ class Pointer:
         return Vector(self.machine, builder.load(builder.gep(self.data, [_I64(index)])), self.dtype)
 
 
+class Piece(NamedTuple):
+    """One vector of a row."""
+
+    slot: Vector | int  # where it sits in this thread's share
+    column: Vector | int
+    width: int
+    live: Vector | None = None  # false in lanes past the row's end, which store nothing
+
+    def if_live(self, m: "Emitter") -> Iterator[None]:
+        return iter([None]) if self.live is None else m.when(self.live)
+
+
 class Emitter:
     """The vector machine for any CPU that LLVM knows."""
 
     address_space = 0
 
-    def __init__(self, builder: Any, converts_half: bool) -> None:
+    def __init__(self, builder: ir.IRBuilder, converts_half: bool) -> None:
         self.builder = builder
         self.converts_half = converts_half
 
     # Values
 
-    def constant(self, values: Any, dtype: Any) -> Vector:
+    def constant(self, values: float | Sequence[float], dtype: DTypeLike) -> Vector:
         array = np.array(values, dtype).reshape(-1)
         items = array.tolist()
         return Vector(
             self, ir.Constant(_llvm_type(dtype, array.size), items if items[1:] else items[0]), dtype
         )
 
-    def alike(self, *values: Any) -> list[Vector]:
+    def alike(self, *values: "Vector | float") -> list[Vector]:
         """`values` at one width, with Python numbers in the dtype of the others."""
         (dtype,) = {value.dtype for value in values if isinstance(value, Vector)}
         vectors = [value if isinstance(value, Vector) else self.constant(value, dtype) for value in values]
@@ -121,7 +136,7 @@ class Emitter:
         mask = ir.VectorType(_I32, len(positions))(list(positions))
         return Vector(self, self.builder.shuffle_vector(value, value, mask), vector.dtype)
 
-    def cast(self, value: Any, dtype: Any) -> Vector:
+    def cast(self, value: "Vector | float", dtype: DTypeLike) -> Vector:
         """Integers to other integers, and small non-negative integers to float32."""
         dtype = np.dtype(dtype)
         if not isinstance(value, Vector):
@@ -134,7 +149,7 @@ class Emitter:
             convert = self.builder.sext if value.dtype.kind == "i" else self.builder.zext
         return Vector(self, convert(value.value, _llvm_type(dtype, value.size)), dtype)
 
-    def where(self, condition: Vector, chosen: Any, other: Any) -> Vector:
+    def where(self, condition: Vector, chosen: "Vector | float", other: "Vector | float") -> Vector:
         chosen, other = self.alike(chosen, other)
         width = max(condition.size, chosen.size)
         values = (self.spread(vector, width).value for vector in (condition, chosen, other))
@@ -142,11 +157,11 @@ class Emitter:
 
     # Float maths
 
-    def _call(self, name: str, result_type: Any, *values: Any) -> Any:
+    def _call(self, name: str, result_type: ir.Type, *values: ir.Value) -> ir.Value:
         function_type = ir.FunctionType(result_type, [value.type for value in values])
         return self.builder.call(declare_function(self.builder.module, function_type, name), values)
 
-    def _maths(self, name: str, *operands: Any) -> Vector:
+    def _maths(self, name: str, *operands: "Vector | float") -> Vector:
         values = [operand.value for operand in self.alike(*operands)]
         width = getattr(values[0].type, "count", None)
         suffix = f"v{width}f32" if width else "f32"
@@ -198,10 +213,10 @@ class Emitter:
 
     # Memory
 
-    def _pointer(self, address: Vector, pointee: Any) -> Any:
+    def _pointer(self, address: Vector, pointee: ir.Type) -> ir.Value:
         return self.builder.inttoptr(address.value, pointee.as_pointer(self.address_space))
 
-    def load(self, address: Vector, dtype: Any, width: int, alignment: int) -> Vector:
+    def load(self, address: Vector, dtype: DTypeLike, width: int, alignment: int) -> Vector:
         return Vector(
             self, self.builder.load(self._pointer(address, _llvm_type(dtype, width)), align=alignment), dtype
         )
@@ -224,22 +239,33 @@ class Emitter:
     def copy(self, target: ir.Value, source: ir.Value, size: Vector) -> None:
         memcpy(self.builder, target, source, size.value, 1)
 
-    def buffer(self, size: int) -> Any:
+    def buffer(self, size: int) -> Buffer:
         """Floats on the stack. LLVM keeps them in registers if every slot is known at compile time."""
         with self.builder.goto_entry_block():
             memory = self.builder.alloca(ir.ArrayType(ir.FloatType(), size))
         memory.align = 64
         return self.builder.bitcast(memory, ir.FloatType().as_pointer())
 
-    def _slot(self, buffer: Any, slot: Any, width: int) -> Any:
+    def _slot(self, buffer: Buffer, slot: "Vector | int", width: int) -> ir.Value:
         pointer = self.builder.gep(buffer, [self.cast(slot, np.int64).value], inbounds=True)
         return self.builder.bitcast(pointer, _llvm_type(np.float32, width).as_pointer())
 
-    def read(self, buffer: Any, slot: Any, width: int) -> Vector:
+    def read(self, buffer: Buffer, slot: "Vector | int", width: int) -> Vector:
         return Vector(self, self.builder.load(self._slot(buffer, slot, width), align=4 * width), np.float32)
 
-    def write(self, buffer: Any, slot: Any, value: Vector) -> None:
+    def write(self, buffer: Buffer, slot: "Vector | int", value: Vector) -> None:
         self.builder.store(value.value, self._slot(buffer, slot, value.size), align=4 * value.size)
+
+    # The lanes that share a row. On the CPU there is one.
+
+    def lane(self, lanes: int) -> Vector:
+        return self.constant(0, np.int64)
+
+    def synchronize(self, lanes: int) -> None:
+        pass
+
+    def exchange(self, value: Vector, distance: int, lanes: int) -> Vector:
+        return value
 
     # Control flow: `for i in machine.loop(n)` and `for _ in machine.when(c)` emit their body once.
 
@@ -257,7 +283,7 @@ class CudaEmitter(Emitter):
 
     address_space = _GLOBAL_MEMORY
 
-    def _each(self, operation: Callable[..., Any], dtype: Any, *operands: Any) -> Vector:
+    def _each(self, operation: Callable[..., Any], dtype: DTypeLike, *operands: "Vector | float") -> Vector:
         vectors = self.alike(*operands)
         width = vectors[0].size
         results = [operation(*(self.take(vector, [i]).value for vector in vectors)) for i in range(width)]
@@ -268,11 +294,13 @@ class CudaEmitter(Emitter):
             value = self.builder.insert_element(value, result, _I32(i))
         return Vector(self, value, dtype)
 
-    def _maths(self, name: str, *operands: Any) -> Vector:
+    def _maths(self, name: str, *operands: "Vector | float") -> Vector:
         function = "__nv_fmaf" if name == "fmuladd" else f"__nv_{name}f"
         return self._each(lambda *x: self._call(function, ir.FloatType(), *x), np.float32, *operands)
 
-    def _ptx(self, code: str, constraints: str, result_type: Any, *values: Any, effects: bool = False) -> Any:
+    def _ptx(
+        self, code: str, constraints: str, result_type: ir.Type, *values: ir.Value, effects: bool = False
+    ) -> ir.Value:
         function_type = ir.FunctionType(result_type, [value.type for value in values])
         return self.builder.asm(function_type, code, constraints, values, effects)
 
@@ -289,7 +317,7 @@ class CudaEmitter(Emitter):
         """NVVM moves at most four elements at once, so it must not learn that these are eight halves."""
         return self._each(lambda x: self._ptx("mov.b32 $0, $1;", "=r,r", _I32, x), np.uint32, words)
 
-    def load(self, address: Vector, dtype: Any, width: int, alignment: int) -> Vector:
+    def load(self, address: Vector, dtype: DTypeLike, width: int, alignment: int) -> Vector:
         if (np.dtype(dtype).itemsize, width, alignment) != (2, 8, 16):
             return super().load(address, dtype, width, alignment)
         words = self._opaque(super().load(address, np.uint32, 4, alignment))

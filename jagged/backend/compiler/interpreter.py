@@ -5,9 +5,9 @@ import queue
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 
 class _Memory:
@@ -28,7 +28,7 @@ class _Memory:
             self._starts = sorted(live)
             self._owners = [live[start] for start in self._starts]
 
-    def view(self, address: int, dtype: Any, width: int, alignment: int) -> np.ndarray:
+    def view(self, address: int, dtype: DTypeLike, width: int, alignment: int) -> np.ndarray:
         with self._lock:
             index = bisect.bisect(self._starts, address) - 1
             owner = self._owners[index]() if index >= 0 else None
@@ -40,7 +40,7 @@ class _Memory:
 
 
 MEMORY = _Memory()
-MAILBOXES: dict[tuple[int, int], queue.SimpleQueue[Any]] = {}  # by (sender, receiver)
+MAILBOXES: dict[tuple[int, int], queue.SimpleQueue[np.ndarray]] = {}  # by (sender, receiver)
 _ATOMIC = threading.Lock()
 
 
@@ -50,65 +50,65 @@ class Interpreter:
     sqrt, exp, log, abs, power = np.sqrt, np.exp, np.log, np.abs, np.power
     where = staticmethod(np.where)
 
-    def constant(self, values: Any, dtype: Any) -> Any:
+    def constant(self, values: ArrayLike, dtype: DTypeLike) -> np.ndarray:
         return np.array(values, dtype)
 
-    def cast(self, value: Any, dtype: Any) -> Any:
+    def cast(self, value: np.ndarray, dtype: DTypeLike) -> np.ndarray:
         return np.asarray(value).astype(dtype)
 
-    def spread(self, value: Any, width: int) -> Any:
+    def spread(self, value: np.ndarray, width: int) -> np.ndarray:
         return np.broadcast_to(value, width)
 
-    def take(self, vector: Any, positions: Sequence[int]) -> Any:
+    def take(self, vector: np.ndarray, positions: Sequence[int]) -> np.ndarray:
         return np.atleast_1d(vector)[list(positions)]
 
-    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
+    def multiply_add(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
         return a * b + c
 
-    def from_half(self, bits: Any) -> Any:
+    def from_half(self, bits: np.ndarray) -> np.ndarray:
         return bits.view(np.float16).astype(np.float32)
 
-    def to_half(self, value: Any) -> Any:
+    def to_half(self, value: np.ndarray) -> np.ndarray:
         return value.astype(np.float16).view(np.uint16)
 
-    def load(self, address: Any, dtype: Any, width: int, alignment: int) -> Any:
+    def load(self, address: ArrayLike, dtype: DTypeLike, width: int, alignment: int) -> np.ndarray:
         return MEMORY.view(int(np.asarray(address).item()), dtype, width, alignment).copy()
 
-    def store(self, address: Any, value: Any, alignment: int, stream: bool = False) -> None:
+    def store(self, address: ArrayLike, value: np.ndarray, alignment: int, stream: bool = False) -> None:
         MEMORY.view(int(np.asarray(address).item()), value.dtype, value.size, alignment)[:] = value
 
-    def prefetch(self, address: Any, level: int = 1) -> None:
+    def prefetch(self, address: ArrayLike, level: int = 1) -> None:
         pass
 
-    def atomic_add(self, array: Any, index: Any, amount: Any) -> int:
+    def atomic_add(self, array: np.ndarray, index: int, amount: int) -> int:
         with _ATOMIC:
             array[index] += amount
             return int(array[index] - amount)
 
-    def buffer(self, size: int) -> Any:
+    def buffer(self, size: int) -> np.ndarray:
         return np.full(size, np.nan, np.float32)
 
-    def read(self, buffer: Any, slot: Any, width: int) -> Any:
+    def read(self, buffer: np.ndarray, slot: int, width: int) -> np.ndarray:
         return buffer[slot : slot + width].copy()
 
-    def write(self, buffer: Any, slot: Any, value: Any) -> None:
+    def write(self, buffer: np.ndarray, slot: int, value: np.ndarray) -> None:
         buffer[slot : slot + value.size] = value
 
-    def loop(self, count: int) -> Iterator[Any]:
+    def loop(self, count: int) -> Iterator[int]:
         return iter(range(count))
 
-    def when(self, condition: Any) -> Iterator[None]:
+    def when(self, condition: bool) -> Iterator[None]:
         if condition:
             yield
 
-    def lane(self, lanes: int) -> Any:
+    def lane(self, lanes: int) -> int:
         return threading.current_thread().thread_id % lanes  # type: ignore[attr-defined]
 
     def synchronize(self, lanes: int) -> None:
         for bit in range(lanes.bit_length() - 1):
-            self.exchange(None, 1 << bit, lanes)
+            self.exchange(np.empty(0), 1 << bit, lanes)
 
-    def exchange(self, value: Any, distance: int, lanes: int) -> Any:
+    def exchange(self, value: np.ndarray, distance: int, lanes: int) -> np.ndarray:
         me = threading.current_thread().thread_id  # type: ignore[attr-defined]
         MAILBOXES.setdefault((me, me ^ distance), queue.SimpleQueue()).put(value)
         # A time-out means that the other lane never came: a GPU would hang or read garbage.

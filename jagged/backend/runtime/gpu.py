@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,6 +23,7 @@ from jagged.backend.runtime.launcher import Launcher
 from jagged.backend.runtime.memory import format_bytes
 
 if TYPE_CHECKING:
+    from cupy import ndarray as CupyArray
     from cupy.cuda import Event
 
 STAGING_BYTES = 64 << 20  # a larger array goes in pieces: pinning a whole table would double its memory
@@ -90,7 +91,8 @@ def counting_users_reads(array_type: type) -> AbstractContextManager[object]:
     """While it is entered, the methods that bring a CuPy array to the host count as reads."""
     from unittest import mock
 
-    return mock.patch.multiple(array_type, **{name: _counted(getattr(array_type, name)) for name in _READS})
+    methods: dict[str, Any] = {name: _counted(getattr(array_type, name)) for name in _READS}
+    return mock.patch.multiple(array_type, **methods)
 
 
 class _Ordering:
@@ -132,8 +134,8 @@ class Gpu(Device):
         outer, previous = (_thread.gpu, _thread.used), self._runtime.getDevice()
         try:
             self._runtime.setDevice(self._ordinal)  # even if it is the same: a new thread has no context yet
-            _thread.used = used = [arguments, options]
-            _thread.gpu = self
+            used: list[object] = [arguments, options]
+            _thread.gpu, _thread.used = self, used
             self._let_go()
             if len(self._streams) < 2:
                 self._streams.add(self._cupy.cuda.get_current_stream().ptr)
@@ -177,7 +179,7 @@ class Gpu(Device):
     def _pinned(self, size: int) -> np.ndarray:
         return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
 
-    def _upload(self, staging: np.ndarray, target: Array) -> "Event":
+    def _upload(self, staging: np.ndarray, target: "CupyArray") -> "Event":
         """Start the copy. Nobody else has `staging`, and it is not let go before the copy ends."""
         target.data.copy_from_host_async(CPU.address(staging), staging.nbytes)
         count("uploads")
@@ -190,7 +192,7 @@ class Gpu(Device):
         array = CPU.contiguous(array)
         out = self.rows(array.shape, array.dtype)
         source, target = array.reshape(-1).view(np.uint8), out.reshape(-1).view(np.uint8)
-        pieces = []
+        pieces: list[Event] = []
         for start in range(0, len(source), STAGING_BYTES):
             if len(pieces) >= _PIECES_IN_FLIGHT:
                 count("reads")
@@ -211,7 +213,7 @@ class Gpu(Device):
         self._upload(staging, block)
         return [block[span].view(dtype) for dtype, span in zip(dtypes, spans)]
 
-    def fetch(self, array: Array) -> np.ndarray:
+    def fetch(self, array: "CupyArray") -> np.ndarray:
         return self.call(_fetching, array.get)
 
     def rows(self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
@@ -221,7 +223,7 @@ class Gpu(Device):
             size = format_bytes(math.prod(shape) * np.dtype(dtype).itemsize)
             raise MemoryError(f"the GPU has no room for an array of {size}") from error
 
-    def address(self, array: Array) -> int:
+    def address(self, array: "CupyArray") -> int:
         return array.data.ptr
 
     def launch(

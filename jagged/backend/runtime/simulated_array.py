@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def unwrap(value: Any) -> Any:
 def on_device(function: Callable[..., Any]) -> Callable[..., Any]:
     """A NumPy function that takes and returns simulated arrays."""
 
-    def call(*arguments: Any, **options: Any) -> Any:
+    def call(*arguments: object, **options: object) -> Any:
         options = {name: unwrap(value) for name, value in options.items()}
         return SimulatedArray(np.asarray(function(*unwrap(arguments), **options)))
 
@@ -53,9 +53,13 @@ class SimulatedArray:
     def T(self) -> "SimulatedArray":
         return SimulatedArray(self._memory.T)
 
+    def as_array(self) -> np.ndarray:
+        """Itself, typed as every device's arrays are."""
+        return cast(np.ndarray, self)
+
     def get(self) -> np.ndarray:
         """A copy on the host."""
-        return self.home.read(self)
+        return self.home.read(self.as_array())
 
     def set(self, array: np.ndarray) -> None:
         """Copy a host array in."""
@@ -73,7 +77,7 @@ class SimulatedArray:
     def tolist(self) -> Any:
         return self.get().tolist()
 
-    def __array__(self, *arguments: Any, **options: Any) -> np.ndarray:
+    def __array__(self, *arguments: object, **options: object) -> np.ndarray:
         raise TypeError(_NOT_IMPLICIT)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -94,17 +98,17 @@ class SimulatedArray:
     def __float__(self) -> float:
         return float(self.item())
 
-    def _index(self, index: Any) -> Any:
+    def _index(self, index: object) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
         for part in parts:
             if isinstance(part, SimulatedArray) and part.dtype == bool:
                 part.get()  # CuPy must wait for the device to learn the result's size
         return tuple(part._memory if isinstance(part, SimulatedArray) else part for part in parts)
 
-    def __getitem__(self, index: Any) -> "SimulatedArray":
+    def __getitem__(self, index: object) -> "SimulatedArray":
         return SimulatedArray(np.asarray(self._memory[self._index(index)]))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         self._memory[self._index(index)] = unwrap(value)
 
     def __repr__(self) -> str:
@@ -112,7 +116,7 @@ class SimulatedArray:
 
 
 def _add_operators() -> None:
-    def swapped(function: Any) -> Any:
+    def swapped(function: Callable[[object, object], object]) -> Callable[[object, object], object]:
         return lambda left, right: function(right, left)
 
     for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert"):

@@ -41,12 +41,12 @@ class SimulatedCuda(Device):
     def contiguous(self, array: Array, dtype: DTypeLike | None = None) -> Array:
         if array.flags.c_contiguous and (dtype is None or array.dtype == dtype):
             return array
-        return SimulatedArray(CPU.contiguous(unwrap(array), dtype))
+        return SimulatedArray(CPU.contiguous(unwrap(array), dtype)).as_array()
 
     def put(self, array: np.ndarray) -> Array:
         array = CPU.contiguous(array)
         out = self.rows(array.shape, array.dtype)
-        out.set(array)
+        unwrap(out)[...] = array
         count("uploads")
         return out
 
@@ -59,7 +59,9 @@ class SimulatedCuda(Device):
         return unwrap(array).copy()
 
     def rows(self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
-        return SimulatedArray(CPU.rows(shape, dtype, zeroed=True) if zeroed else _garbage(shape, dtype))
+        return SimulatedArray(
+            CPU.rows(shape, dtype, zeroed=True) if zeroed else _garbage(shape, dtype)
+        ).as_array()
 
     def address(self, array: Array) -> int:
         interpreter.MEMORY.expose(unwrap(array))

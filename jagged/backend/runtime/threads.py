@@ -85,7 +85,7 @@ class _Job:
         # Once the calls are cleared, a worker that wakes late finds nothing to do, and keeps no array alive.
         closing = map(operator.call, [self.start.clear, self.calls.clear])
         waiting = itertools.chain.from_iterable(self.departures)
-        self.finish = partial(collections.deque, itertools.chain(closing, waiting), 0)
+        self.finish: Callable[[], object] = partial(collections.deque, itertools.chain(closing, waiting), 0)
 
     def raise_error(self) -> None:
         if self.error is not None:

@@ -119,7 +119,12 @@ def test_the_cuda_counter_sees_our_calls_and_the_users_reads():
     on_device, pooled = batch.to("cuda"), bags(batch).values()
     assert counted(lambda: bags(on_device)) == (1, 0, 0)
     assert counted(lambda: bags(batch)) == (1, 1, 0)
-    for read in (lambda: float(pooled[0, 0]), lambda: pooled.get(), lambda: pooled.tolist(), lambda: host(pooled)):
+    for read in (
+        lambda: float(pooled[0, 0]),
+        lambda: pooled.get(),
+        lambda: pooled.tolist(),
+        lambda: host(pooled),
+    ):
         assert counted(read) == (0, 0, 1)
     assert counted(lambda: small_bags("cpu")(batch)) == (0, 0, 0)
     with count_device_calls() as outer:
