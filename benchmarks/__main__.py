@@ -26,6 +26,8 @@ SECTIONS = [
 
 
 def main() -> None:
+    if sys.argv[1:] == ["gpu", "--tiny"]:  # a rehearsal, whose figures mean nothing
+        sys.exit(subprocess.run([sys.executable, "-m", "benchmarks.gpu", "--tiny"], cwd=ROOT).returncode)
     names = SECTIONS if sys.argv[1:] == ["all"] else sys.argv[1:] or ["cpu"]
     if unknown := set(names) - {*SECTIONS, "gpu"}:
         sys.exit(f"unknown benchmarks {sorted(unknown)}; choose from {[*SECTIONS, 'gpu']}")

@@ -10,7 +10,9 @@ from benchmarks.workloads import Workload
 Batches = list[tuple[np.ndarray, np.ndarray]]
 
 
-def fbgemm(workload: Workload, tables: list, optimizer: str, lr: float, gpu: bool = False) -> torch.nn.Module:
+def fbgemm(
+    workload: Workload, tables: list, optimizer: str, lr: float, gpu: bool = False, checked: bool = False
+) -> torch.nn.Module:
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
     from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
     from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
@@ -23,7 +25,10 @@ def fbgemm(workload: Workload, tables: list, optimizer: str, lr: float, gpu: boo
     )
     specs = [(rows, dim, *place) for rows, dim in zip(workload.rows, workload.dims)]
     module = SplitTableBatchedEmbeddingBagsCodegen(
-        specs, optimizer=EmbOptimType[optimizer], learning_rate=lr, bounds_check_mode=BoundsCheckMode.NONE
+        specs,
+        optimizer=EmbOptimType[optimizer],
+        learning_rate=lr,
+        bounds_check_mode=BoundsCheckMode.FATAL if checked else BoundsCheckMode.NONE,
     )
     for name in ("weights_host", "momentum1_host"):
         if size := getattr(module, name, torch.empty(0)).numel():

@@ -11,7 +11,7 @@ import numpy as np
 
 from jagged._ops.layout import span
 from jagged.backend import rows
-from jagged.backend.compiler.emitter import Emitter
+from jagged.backend.compiler.emitter import Buffer, Emitter, Vector
 from jagged.backend.compiler.primitives import primitive
 from jagged.backend.devices import Device
 from jagged.backend.dtypes import FLOAT32, Array
@@ -89,7 +89,7 @@ def _add_held(m: Emitter, shape: RowShape, /, total: object, row: object) -> Non
 
 @primitive()
 def _store_scaled(
-    m: Emitter, shape: RowShape, target: Dense, /, row: object, address: int, scale: float
+    m: Emitter, shape: RowShape, target: Dense, /, row: Buffer, address: Vector, scale: Vector
 ) -> None:
     """Write scale * row to `address`."""
     for piece in shape.pieces(m):
