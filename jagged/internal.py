@@ -20,9 +20,10 @@ from jagged._ids.embedded import encoder_tensors, moved_ids, restore_encoder
 from jagged._ids.encoder import Encoder
 from jagged._ids.id_map import ADMITTING, Admission, prepare_admission
 from jagged._ids.raw import RawIds
+from jagged._ops.bucketize import block_of
 from jagged._ops.faults import raise_fault
 from jagged._storage.blocks import copy_rows, host_blocks
-from jagged._storage.files import FilePath, is_unsupported, replacing
+from jagged._storage.files import FilePath, is_unsupported, put_in_place, replacing
 from jagged._storage.tensor_file import TensorFile, namespaced, open_tensors, write_tensors
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "abridged",
     "as_array",
     "as_batch",
+    "block_of",
     "checked_integer",
     "copy_rows",
     "encoder_tensors",
@@ -53,6 +55,7 @@ __all__ = [
     "open_tensors",
     "prepare_admission",
     "printable",
+    "put_in_place",
     "raise_fault",
     "replacing",
     "restore_encoder",

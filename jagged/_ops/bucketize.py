@@ -54,6 +54,12 @@ def _last_at_most(ascending: Array, first: int, count: int, value: int | np.inte
 
 
 @inline
+def block_of(row: int, size: int, inverse: float) -> int:
+    """`row // size` for a row from 0 to 2**50. A product with `1 / size` is far quicker than a division."""
+    return np.int64((row + 0.5) * inverse)  # the half keeps it clear of the edges by more than any rounding
+
+
+@inline
 def _route(
     raw: np.unsignedinteger, key: int, blocks: Array, uneven: int, buckets: int
 ) -> tuple[np.int64, np.uint64]:

@@ -45,7 +45,8 @@ def _copy_to_new(draft: Path, target: Path) -> None:
             raise
 
 
-def _put_in_place(draft: Path, target: Path) -> None:
+def put_in_place(draft: Path, target: Path) -> None:
+    """Rename a whole file over `target`. Where renaming is lacking, a copy is made and `draft` stays."""
     try:
         os.replace(draft, target)
     except OSError as error:
@@ -59,6 +60,12 @@ def _put_in_place(draft: Path, target: Path) -> None:
             return _copy_to_new(draft, target)
         advice = "It is unchanged; save under another name, or delete it first"
         raise OSError(error.errno, f"{error.strerror}: {reason}. {advice}") from error
+    with contextlib.suppress(OSError):  # not every system can sync a folder
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 @contextlib.contextmanager
@@ -78,7 +85,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
                 shutil.copymode(target, draft)
             yield file
             _sync(file)
-        _put_in_place(draft, target)
+        put_in_place(draft, target)
     except OSError as error:
         if error.errno is None:
             raise
@@ -86,9 +93,3 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-    with contextlib.suppress(OSError):  # not every system can sync a folder
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)

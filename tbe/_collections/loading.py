@@ -10,6 +10,7 @@ from jagged.backend.devices import CPU, get_device
 from jagged.internal import FilePath
 from optim import Optimizer
 from tbe._checkpoint.collection import read, read_arrays
+from tbe._checkpoint.folder import load_whole
 from tbe._checkpoint.optimizers import checked_classes
 from tbe._collections.quantized import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
@@ -52,8 +53,6 @@ def load(
         )
 
     if os.path.isdir(path):
-        from tbe.distributed._folder import load_whole  # it is built on this module
-
         if mmap_mode is not None:
             raise ValueError(f"{path} is a folder of shards, which cannot be mapped; load it and save a file")
         contents = load_whole(path, home, classes)

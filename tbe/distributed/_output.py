@@ -7,26 +7,23 @@ import numpy as np
 
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import FLOAT32
-from jagged.backend.runtime.memory import _MAPPED_FROM
-from tbe.distributed._ranks import Ranks
+from tbe.distributed._ranks import Message, Ranks
 from tbe.distributed._routes import Columns, Routes
 
-_LARGE = 1 << 19  # bytes; such a buffer is rounded up to get huge pages, which MPI copies much faster
+_LARGE, _HUGE = 1 << 19, 4 << 20  # a large buffer is rounded up to get huge pages, which MPI copies faster
 
 
 class OutputDist:
-    """`samples` is each rank's batch size; `divisors` the bag sizes of row-sharded means, by output."""
+    """`samples` is each rank's batch size; `divisors` the bag sizes of row-sharded means, by key."""
 
-    def __init__(self, ranks: Ranks, routes: Routes) -> None:
-        self._ranks, self._routes = ranks, routes
-        self._buffers: dict[str, np.ndarray] = {}
-        self.sent = 0  # bytes that the last call sent to other ranks
+    def __init__(self, ranks: Ranks, routes: Routes, buffers: dict[str, np.ndarray]) -> None:
+        self._ranks, self._routes, self._buffers = ranks, routes, buffers
 
     def _scratch(self, name: str, size: int, dtype: np.dtype) -> np.ndarray:
         """Memory that is kept between steps, because fresh pages cost more than the copy into them."""
         size *= dtype.itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
-            room = size + size // 8 if size < _LARGE else max(size + size // 8, _MAPPED_FROM)
+            room = size + size // 8 if size < _LARGE else max(size + size // 8, _HUGE)
             self._buffers[name] = CPU.rows((room,), np.uint8, zeroed=True)
         return self._buffers[name][:size].view(dtype)
 
@@ -50,9 +47,9 @@ class OutputDist:
     def _collect(self, pooled: np.ndarray, columns: Columns, samples: Sequence[int], out: np.ndarray) -> None:
         """Each rank's rows of `pooled` are contiguous, so they are sent from where they lie."""
         flat, blocks = self._blocks(len(out), columns, pooled.dtype)
-        self._ranks.exchange(pooled, [n * pooled.shape[1] for n in samples], flat, [b.size for b in blocks])
-        blocks[self._ranks.rank] = own = self._own(pooled, samples)
-        self.sent += pooled.nbytes - own.nbytes
+        sent, got = [n * pooled.shape[1] for n in samples], [block.size for block in blocks]
+        self._ranks.exchange([Message(pooled, sent, flat, got)], own=False)
+        blocks[self._ranks.rank] = self._own(pooled, samples)
         for block, copies in zip(blocks, columns.copies):
             for shard, whole, adds in copies:
                 if adds:
@@ -62,10 +59,10 @@ class OutputDist:
 
     @np.errstate(all="ignore")  # NaN and infinity pass through, as they do in kernels
     def forward(
-        self, pooled: np.ndarray, samples: Sequence[int], divisors: dict[int, np.ndarray], dtype: np.dtype
+        self, pooled: np.ndarray, samples: Sequence[int], divisors: dict[str, np.ndarray], dtype: np.dtype
     ) -> np.ndarray:
         """From this rank's columns for all samples, to all columns for this rank's samples."""
-        routes, rank, self.sent = self._routes, self._ranks.rank, 0
+        routes, rank = self._routes, self._ranks.rank
         out = CPU.rows((samples[rank], routes.width), dtype)
         # Partial sums travel as float32, so that the output is rounded only once.
         sums = out if dtype == FLOAT32 or not routes.sums else np.empty(out.shape, FLOAT32)
@@ -75,8 +72,8 @@ class OutputDist:
             finished, partial = np.hsplit(pooled, [routes.finished.widths[rank]])
             self._collect(finished.astype(dtype, order="C"), routes.finished, samples, out)
             self._collect(np.ascontiguousarray(partial), routes.partial, samples, sums)
-        for output, columns in routes.means.items():
-            sums[:, columns] /= divisors[output]
+        for key, columns in routes.means.items():
+            sums[:, columns] /= divisors[key]
         for columns in routes.sums if sums is not out else ():
             out[:, columns] = sums[:, columns]
         return out
@@ -86,18 +83,18 @@ class OutputDist:
         self,
         gradient: np.ndarray,
         samples: Sequence[int],
-        divisors: dict[int, np.ndarray],
+        divisors: dict[str, np.ndarray],
         limit: float | None,
     ) -> np.ndarray:
         """The way back. The result is valid until the next call."""
         routes, rank = self._routes, self._ranks.rank
         if routes.means:
             gradient = gradient.copy()
-        for output, columns in routes.means.items():
+        for key, columns in routes.means.items():
             block = gradient[:, columns]
             if limit is not None:  # the clamp comes before the division; the shard's then changes nothing
                 np.clip(block, -limit, limit, out=block)
-            block /= divisors[output]
+            block /= divisors[key]
 
         joined, width = self.joined(samples, gradient.dtype), routes.everything.widths[rank]
         flat, blocks = self._blocks(len(gradient), routes.everything, gradient.dtype)
@@ -105,6 +102,6 @@ class OutputDist:
         for block, copies in zip(blocks, routes.everything.copies):
             for shard, whole, _ in copies:
                 block[:, shard] = gradient[:, whole]
-        self._ranks.exchange(flat, [block.size for block in blocks], joined, [n * width for n in samples])
-        self.sent = flat.nbytes - blocks[rank].nbytes
+        sent, got = [block.size for block in blocks], [n * width for n in samples]
+        self._ranks.exchange([Message(flat, sent, joined, got)], own=False)
         return joined

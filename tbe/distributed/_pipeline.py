@@ -1,155 +1,187 @@
-"""The stages of a call, and the points at which ranks check that all is well."""
+"""The stages of a call. All but `input_dist` run within `Ranks.together`, so any line may raise."""
 
+import dataclasses
 import time
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jagged import KeyedJaggedTensor
+from jagged import KeyedJaggedTensor, KeyedTensor
 from jagged.backend.caller import warn
 from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import FLOAT32, ROW_ITEMSIZES, Array, dtype_named
 from jagged.backend.runtime.commit import Commit
-from jagged.internal import as_batch, view_of
+from jagged.internal import BatchLike, trusted_keyed_tensor
+from jagged.pickling import blank
+from optim import SparseGradient
 from optim.internal import trace
 from tbe._collections.gradients import Gradients
-from tbe._engine.calls import checked_limit, flat_gradient
+from tbe._engine.calls import GradientLike, checked_limit, flat_gradient, outputs_named, require_finite
 from tbe._engine.engine import Engine
+from tbe._tables.schema import Schema
 from tbe._tables.store import Contents, Settings, Store
+from tbe.distributed._cutting import Cutter
 from tbe.distributed._exactness import why_inexact
-from tbe.distributed._input import DistributedBatch, Outgoing
+from tbe.distributed._input import DistributedBatch, Outgoing, Transit, opened
 from tbe.distributed._output import OutputDist
 from tbe.distributed._planner import Entry, ShardingPlan
 from tbe.distributed._ranks import Ranks
 from tbe.distributed._routes import Routes
 
-_CALLS = ("a lookup", "update", "gradients", "sample_weight_gradients", "apply", "save")
+AnyBatch = BatchLike | DistributedBatch
+
+_CALLS = ("a lookup", "update", "gradients", "sample_weight_gradients", "apply", "save", "close")
 _STAGES = ("input_dist", "lookup", "output_dist", "gradient_dist", "update")
 _DTYPES = list(ROW_ITEMSIZES)
+_REMEMBERED = 32  # subsets of the outputs
 
 
 class Stage(NamedTuple):
+    """What a rank has spent on one stage."""
+
     seconds: float
     bytes_sent: int  # to other ranks
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return blank, ("tbe.distributed:Stage", *self)
+
+
+class _Backward(NamedTuple):
+    """What a rank's shards need for a backward pass. Without a shard in the call, there is no batch."""
+
+    transit: Transit
+    batch: KeyedJaggedTensor | None
+    gradient: KeyedTensor
+    limit: float | None
+
+
+def _differ(values: Sequence[int]) -> bool:
+    return len(set(values)) > 1
+
 
 class Pipeline:
-    """Every method but `input_dist` is entered through `begin`, on all ranks."""
+    """A rank's engine, which holds its shards, and the schema and plan of the whole tables."""
 
     def __init__(
-        self,
-        ranks: Ranks,
-        entries: Sequence[Entry],
-        plan: ShardingPlan,
-        routes: Routes,
-        stores: Sequence[Store],
-        device: Device,
-        settings: Settings,
-        step: int,
-    ) -> None:
-        self.ranks, self.entries, self.plan, self.routes = ranks, entries, plan, routes
-        self.device, self.settings = device, settings
+        self, ranks: Ranks, entries: Sequence[Entry], plan: ShardingPlan, routes: Routes,
+        stores: Sequence[Store], device: Device, settings: Settings, step: int,
+    ) -> None:  # fmt: skip
+        self.ranks, self.plan, self.schema, self.settings = ranks, plan, routes.schema, settings
+        self.entries = {entry.table.name: entry for entry in entries}
         # Senders have checked every id, so the shards never wait for a device to report on them.
-        unchecked = Settings("float32", "ignore", settings.stochastic_rounding, settings.seed)
-        self.local = Engine(Contents(stores, True, unchecked, step), device)
-        self.skipped = 0
+        unchecked = dataclasses.replace(settings, bounds_check="ignore")
+        self.engine, self.device = Engine(Contents(stores, True, unchecked, step), device), device
         self.stages = dict.fromkeys(_STAGES, Stage(0.0, 0))
-        self._output = OutputDist(ranks, routes)
-        self._started = 0
-        self._waiting: list[DistributedBatch] = []  # those whose ids have not been sent yet
-        self._clock = 0.0
+        self._whole, self._parts = Cutter(routes), dict[tuple[int, ...], Cutter]()
+        self._buffers: dict[str, np.ndarray] = {}
+        self._started = 0  # calls of input_dist
+        self._waiting: list[Transit | None] = []  # its results since the last exchange; None if refused
+        self._mark = 0.0, 0
 
-    def _lap(self, stage: str, sent: int = 0) -> None:
-        before, self._clock = self._clock, time.perf_counter()
-        seconds, total = self.stages[stage]
-        self.stages[stage] = Stage(seconds + self._clock - before, total + sent)
+    def _lap(self, stage: str | None = None) -> None:
+        before, self._mark = self._mark, (time.perf_counter(), self.ranks.bytes_sent)
+        if stage is not None:
+            seconds, sent = self.stages[stage]
+            self.stages[stage] = Stage(seconds + self._mark[0] - before[0], sent + self._mark[1] - before[1])
 
-    def _start(self, batch: Any) -> DistributedBatch:
-        outgoing: Outgoing | Exception
+    def _cutter(self, places: tuple[int, ...] | None) -> Cutter:
+        if places is None or len(places) == len(self.schema.outputs):
+            return self._whole
+        if places not in self._parts:
+            if len(self._parts) >= _REMEMBERED:
+                self._parts.clear()
+            self._parts[places] = Cutter(Routes(self.schema.only(places), self.plan))
+        return self._parts[places]
+
+    def _transit(self, cutter: Cutter, batch: BatchLike, schema: Schema | None) -> Transit:
+        needed = None if schema is None else schema.features
+        return Transit(self.ranks, Outgoing(cutter, batch, needed, self.device, self.settings.bounds_check))
+
+    def input_dist(self, batch: BatchLike) -> DistributedBatch:
+        self._lap()
+        transit: Transit | Exception
         try:
-            batch = as_batch(batch, self.routes.schema.features)
-            if view_of(batch).device not in (CPU, self.device):
-                raise ValueError("the batch is on cuda and the tables on the cpu; use batch.to('cpu')")
-            outgoing = Outgoing(self.routes, batch.to(CPU), self.settings.bounds_check)
-        except Exception as error:  # the other ranks hear of it with the sizes
-            outgoing = error
+            transit = self.device.call(self._transit, self._whole, batch, self.schema)
+        except Exception as error:  # all ranks hear of it when the batch is used
+            transit = error
         self._started += 1
-        self._waiting.append(DistributedBatch(self.ranks, self.routes, self._started, outgoing))
-        return self._waiting[-1]
-
-    def input_dist(self, batch: Any) -> DistributedBatch:
-        self._clock = time.perf_counter()
-        started = self._start(batch)
+        self._waiting.append(transit if isinstance(transit, Transit) else None)
         self._lap("input_dist")
-        return started
+        return DistributedBatch(self.ranks, self._started, transit)
 
-    def begin(self, call: str, batch: Any = None) -> None:
-        """Every call starts with the same small exchange, so ranks that are out of step find out."""
-        self._clock, error, serial = time.perf_counter(), None, 0
+    def begin(self, call: str, *facts: int) -> list[list[int]]:
+        """Every call starts with the same agreement, so ranks that are out of step find out."""
+        calls, *rest = self.ranks.agree(_CALLS.index(call), *facts)
+        if _differ(calls):
+            made = {_CALLS[call]: calls.index(call) for call in calls}
+            raise RuntimeError(
+                "every rank must make the same call, but they made "
+                + " and ".join(f"{call} (rank {rank})" for call, rank in made.items())
+            )
+        return rest
+
+    def _receive(self, call: str, batch: AnyBatch, places: tuple[int, ...] | None) -> tuple[Transit, Routes]:
+        """Bring a batch to the shards, and start later ones. The routes are those of the outputs in use."""
+        self._lap()
+        ranks, cutter, waiting, self._waiting = self.ranks, self._cutter(places), self._waiting, []
         if isinstance(batch, DistributedBatch):
-            serial = batch._serial
-            if batch._ranks is not self.ranks:
-                error = ValueError("the batch comes from the input_dist of another collection")
-        calls, started, serials = self.ranks.agree(error, (_CALLS.index(call), self._started, serial))
-        if len(set(calls)) > 1:
+            serial, transit = opened(batch, ranks)
+        else:  # weight gradients are laid out as all of a dict's keys are
+            schema = None if call == "sample_weight_gradients" else cutter.routes.schema
+            serial, transit = 0, self._transit(cutter, batch, schema)
+        outputs = 0 if cutter is self._whole else 1 + zlib.crc32(repr(places).encode())
+        refused = [i for i, later in enumerate(waiting) if later is None]
+        ahead = zlib.crc32(repr((len(waiting), refused)).encode())
+        started, serials, outputs_of, ahead_of = self.begin(call, self._started, serial, outputs, ahead)
+        if _differ(started):
             raise RuntimeError(
-                f"every rank must make the same call, but they made {[_CALLS[c] for c in calls]}"
+                f"every rank must call input_dist equally often; the counts are {sorted(set(started))}"
             )
-        if len(set(started)) > 1:
-            raise RuntimeError(
-                f"every rank must call input_dist equally often; the counts are {list(started)}"
-            )
-        if len(set(serials)) > 1:
-            given = [f"the result of exchange {n}" if n else "something else" for n in serials]
+        if _differ(serials):
+            given = [f"the result of exchange {n}" if n else "something else" for n in sorted(set(serials))]
             raise ValueError(f"all ranks must pass the same input_dist's result, or none may; got {given}")
+        if _differ(outputs_of):
+            raise ValueError("every rank must give the same features, or gradients for the same outputs")
 
-    def receive(self, call: str, batch: Any) -> DistributedBatch:
-        self.begin(call, batch)
-        batch = batch if isinstance(batch, DistributedBatch) else self._start(batch)
-        sent = 0
-        while self._waiting:  # later batches travel while this one is computed
-            sent += self._waiting.pop(0)._send_ids()
-        batch._arrive()
-        if batch._skipped and self.settings.bounds_check == "warn":
-            complaints = enumerate(self.ranks.gather(batch._outgoing.complaint))
+        if not transit.is_sent:
+            if error := transit.announce():
+                raise error
+            ranks.agree()  # nobody allocates for a batch that is past another rank's limit
+            transit.send(wait=True)
+        # Later batches travel while this one is computed. One that cannot is left for the call that uses it.
+        for later in () if _differ(ahead_of) else waiting:
+            if later and not later.is_sent and not any(*ranks.agree(later.announce() is not None)):
+                later.send(wait=False)
+        if transit.skipped and self.settings.bounds_check == "warn":
+            complaints = enumerate(ranks.gather(transit.outgoing.complaint))
             first = next(f"rank {rank}: {text}" for rank, text in complaints if text)
-            with self.ranks.together():  # one rank's filters may turn it into an error
-                warn(f"skipped {batch._skipped} bad id(s); {first}")
-        self._lap("input_dist", sent)
-        return batch
-
-    @property
-    def step(self) -> int:
-        return self.local.now.step
-
-    def _joined(self, batch: DistributedBatch, stage: str) -> KeyedJaggedTensor:
-        self._lap(stage)
-        joined = batch._joined(self.local.now.plan.schema.keys, self.device)
+            warn(f"skipped {transit.skipped} bad id(s); {first}")
+        if cutter.routes.keys[ranks.rank]:
+            transit.joined(self.device)
         self._lap("input_dist")
-        return joined
+        return transit, cutter.routes
 
-    def lookup(self, batch: DistributedBatch) -> Array:
-        dtype = dtype_named(self.settings.output_dtype)
-        computed = FLOAT32 if self.routes.sums else dtype
-        with self.ranks.together():
-            pooled = self._output.joined(batch._samples, computed)
-            if self.local.now.stores:
-                into = pooled if self.device is CPU else None
-                pooled = to_host(
-                    self.local.pool(self._joined(batch, "lookup"), None, computed, into).values()
-                )
-            self._lap("lookup")
-        out = self.device.put(self._output.forward(pooled, batch._samples, batch._outgoing.divisors, dtype))
-        self.skipped += batch._skipped
-        self._lap("output_dist", self._output.sent)
-        return out
+    def lookup(self, batch: AnyBatch, features: Iterable[str] | None) -> KeyedTensor:
+        places = None if features is None else self.schema.places_of_features(features)
+        transit, routes = self._receive("a lookup", batch, places)
+        dtype, output = dtype_named(self.settings.output_dtype), OutputDist(self.ranks, routes, self._buffers)
+        computed = FLOAT32 if routes.sums else dtype
+        pooled = output.joined(transit.samples, computed)
+        if keys := routes.keys[self.ranks.rank]:
+            into = pooled if self.device is CPU else None
+            pooled = to_host(self.engine.pool(transit.joined(self.device), keys, computed, into).values())
+        self._lap("lookup")
+        out = self.device.put(output.forward(pooled, transit.samples, transit.outgoing.divisors, dtype))
+        self.engine.bounds.add(transit.skipped)
+        self._lap("output_dist")
+        return trusted_keyed_tensor(routes.schema.keys, routes.schema.dims, out)
 
     def _checked_rules(self) -> int:
         """Refuse a step that shards cannot take exactly, and give a checksum of what the step does."""
-        checksum, seen, step = 0, {}, self.step + 1
-        for table, optimizer in self.entries:
+        checksum, seen, step = 0, {}, self.engine.now.step + 1
+        for table, optimizer in self.entries.values():
             if optimizer is None:
                 continue
             key = id(optimizer), table.embedding_dim, self.plan.sharding[table.name]
@@ -157,104 +189,74 @@ class Pipeline:
                 if reason := why_inexact(table, optimizer, key[2], self.ranks.size, step):
                     raise ValueError(reason)
                 program, numbers = trace(optimizer, step, table.embedding_dim)
-                seen[key] = np.array([len(program.nodes), *numbers], FLOAT32).tobytes()
+                seen[key] = repr(program).encode() + np.array(numbers, FLOAT32).tobytes()
             checksum = zlib.crc32(seen[key], checksum)
         return checksum
 
-    def _agree_on_step(self, error: Exception | None, rules: int, *facts: int) -> list[tuple[int, ...]]:
-        checksums, *rest = self.ranks.agree(error, (rules, *facts))
-        if len(set(checksums)) > 1:
+    def _agree_on_step(self, rules: int, *facts: int) -> list[list[int]]:
+        checksums, *rest = self.ranks.agree(rules, *facts)
+        if _differ(checksums):
             rank = next(rank for rank, checksum in enumerate(checksums) if checksum != checksums[0])
             raise ValueError(
                 f"the optimizers' settings differ between rank 0 and rank {rank}; change them on every rank"
             )
         return rest
 
-    def send_gradient(
-        self, batch: DistributedBatch, grad: Any, max_gradient: Any, steps: bool
-    ) -> tuple[np.ndarray, float | None]:
-        """The gradient of this rank's shards for all samples, and the checked `max_gradient`."""
-        outgoing, error, rules, facts = batch._outgoing, None, 0, (0, 0)
-        try:
-            schema = self.routes.schema
-            limit = checked_limit(max_gradient)
-            gradient = to_host(
-                flat_gradient(schema, self.device, [outgoing.samples] * len(schema.keys), grad)
-            )
-            rules = self._checked_rules() if steps else 0
-            bits = -1 if limit is None else int(np.float32(abs(limit)).view(np.int32))
-            facts = bits, _DTYPES.index(gradient.dtype.name)
-        except Exception as caught:
-            error = caught
-        limits, dtypes = self._agree_on_step(error, rules, *facts)
-        if len(set(limits)) > 1:
-            raise ValueError(f"max_gradient must be the same on every rank; this one has {max_gradient}")
-        if len(set(dtypes)) > 1 or self.routes.means:
+    def _backward(self, call: str, batch: AnyBatch, grad: GradientLike, limit: float | None) -> _Backward:
+        transit, routes = self._receive(call, batch, outputs_named(self.schema, grad))
+        outgoing, schema, limit = transit.outgoing, routes.schema, checked_limit(limit)
+        gradient = to_host(flat_gradient(schema, self.device, [outgoing.samples] * len(schema.keys), grad))
+        if self.settings.check_finite and call != "sample_weight_gradients":
+            weights = gradient[:0] if outgoing.weights is None else outgoing.weights
+            require_finite(CPU, {"grad": gradient, "the batch's weights": weights})
+        rules = self._checked_rules() if call == "update" else 0
+        bits = -1 if limit is None else int(np.float32(abs(limit)).view(np.int32))
+        limits, dtypes = self._agree_on_step(rules, bits, _DTYPES.index(gradient.dtype.name))
+        if _differ(limits):
+            raise ValueError(f"max_gradient must be the same on every rank; this one has {limit}")
+        if _differ(dtypes) or routes.means:
             gradient = gradient.astype(FLOAT32, copy=False)
-        joined = self._output.backward(gradient, batch._samples, outgoing.divisors, limit)
-        self._lap("gradient_dist", self._output.sent)
-        return joined, limit
+        output, keys = OutputDist(self.ranks, routes, self._buffers), routes.keys[self.ranks.rank]
+        joined = self.device.put(output.backward(gradient, transit.samples, outgoing.divisors, limit))
+        self._lap("gradient_dist")
+        keyed = trusted_keyed_tensor(keys, routes.dims(self.ranks.rank), joined)
+        return _Backward(transit, transit.joined(self.device) if keys else None, keyed, limit)
 
-    def _step(self, take: Callable[[Callable[[Commit], None]], None]) -> None:
-        """`take(finish)` is the engine's step. All ranks agree between what can fail and the first write."""
-        agreed = False
+    def _commit(self, commit: Commit) -> None:
+        """The last agreement is part of the step's commit, so all ranks step or none does."""
+        self.ranks.agree(then=commit)
 
-        def finish(commit: Commit) -> None:
-            nonlocal agreed
-            agreed = True
-            self.ranks.agree(None)
-            commit.run()
-
-        try:
-            take(finish)
-        except Exception as error:
-            if not agreed:
-                self.ranks.agree(error)
-            raise
-        self._lap("update")
-
-    def update(self, batch: DistributedBatch, gradient: np.ndarray, limit: float | None) -> None:
-        local = self.local
-        if local.now.stores:
-            self._step(
-                lambda finish: local.update(
-                    self._joined(batch, "update"), self.device.put(gradient), limit, finish
-                )
-            )
+    def update(self, batch: AnyBatch, grad: GradientLike, max_gradient: float | None) -> None:
+        transit, joined, gradient, limit = self._backward("update", batch, grad, max_gradient)
+        if joined is None:
+            self.engine.apply({}, self._commit)
         else:
-            self._step(lambda finish: local.apply({}, finish))
-        self.skipped += batch._skipped
-
-    def gradients(self, batch: DistributedBatch, gradient: np.ndarray, limit: float | None) -> Gradients:
-        found = Gradients()
-        with self.ranks.together():
-            if self.local.now.stores:
-                found |= self.local.gradients(self._joined(batch, "update"), self.device.put(gradient), limit)
-        self.skipped += batch._skipped
+            self.engine.update(joined, gradient, limit, self._commit)
+        self.engine.bounds.add(transit.skipped)
         self._lap("update")
-        return Gradients({t.name: found[t.name] for t, _ in self.entries if t.name in found})
 
-    def apply(self, gradients: Any) -> None:
-        error, rules = None, 0
-        try:
-            rules = self._checked_rules()
-            for table in gradients if isinstance(gradients, dict) else ():
-                name = getattr(table, "name", table)
-                if name in self.plan.shards and name not in self.local.now.stores:
-                    raise ValueError(f"this rank holds no shard of table {name!r}")
-        except Exception as caught:
-            error = caught
-        self._agree_on_step(error, rules)
-        self._step(lambda finish: self.local.apply(gradients, finish))
+    def gradients(self, batch: AnyBatch, grad: GradientLike, max_gradient: float | None) -> Gradients:
+        transit, joined, gradient, limit = self._backward("gradients", batch, grad, max_gradient)
+        found = {} if joined is None else self.engine.gradients(joined, gradient, limit)
+        self.engine.bounds.add(transit.skipped)
+        self._lap("update")
+        return Gradients({name: found[name] for name in self.entries if name in found})
 
-    def weight_gradients(self, batch: DistributedBatch, gradient: np.ndarray) -> Array:
-        outgoing, found = batch._outgoing, np.zeros(0, FLOAT32)
-        with self.ranks.together():
-            if not outgoing.weighted and (outgoing.size or not batch._weighted):
-                raise ValueError("the batch has no per-sample weights to take a gradient for")
-            if self.local.now.stores:
-                found = to_host(
-                    self.local.weight_gradients(self._joined(batch, "update"), self.device.put(gradient))
-                )
-        self.skipped += batch._skipped
-        return self.device.put(batch._send_back(found))
+    def apply(self, gradients: Mapping[str, SparseGradient]) -> None:
+        self._lap()
+        self.begin("apply")
+        for table in gradients if isinstance(gradients, Mapping) else ():
+            name = getattr(table, "name", table)
+            if name in self.entries and name not in self.engine.now.stores:
+                raise ValueError(f"this rank holds no shard of table {name!r}")
+        self._agree_on_step(self._checked_rules())
+        self.engine.apply(gradients, self._commit)
+        self._lap("update")
+
+    def weight_gradients(self, batch: AnyBatch, grad: GradientLike) -> Array:
+        transit, joined, gradient, _ = self._backward("sample_weight_gradients", batch, grad, None)
+        if transit.outgoing.weights is None and (transit.outgoing.size or not transit.weighted):
+            raise ValueError("the batch has no per-sample weights to take a gradient for")
+        found = None if joined is None else to_host(self.engine.weight_gradients(joined, gradient))
+        self.engine.bounds.add(transit.skipped)
+        return self.device.put(transit.send_back(found))

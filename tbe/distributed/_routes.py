@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tbe._tables.schema import Schema
+from tbe._tables.shard import Shard
 from tbe._tables.table import Table
-from tbe.distributed._planner import Shard, ShardingPlan
+from tbe.distributed._planner import ShardingPlan
 
 
 class Slot(NamedTuple):
@@ -51,15 +52,14 @@ class Columns:
 class Routes:
     """A rank's slots are in declared order, but with all partial ones last."""
 
-    def __init__(self, tables: Sequence[Table], plan: ShardingPlan) -> None:
-        self.schema = Schema.of(tables)
-        self.outputs, self.width = self.schema.outputs, 0
+    def __init__(self, schema: Schema, plan: ShardingPlan) -> None:
+        self.schema, self.outputs, self.width = schema, schema.outputs, 0
         self.by_row = [plan.sharding[output.table.name] == "row" for output in self.outputs]
         self.shards = [plan.shards[output.table.name] for output in self.outputs]
         self.slots: list[list[Slot]] = [[] for _ in plan.memory]
         self.sums: list[slice] = []  # the columns of row-sharded outputs
-        self.means: dict[int, slice] = {}  # those that pool by mean, by output; their shards only sum
-        for index, (_, _, table, pooling) in enumerate(self.outputs):
+        self.means: dict[str, slice] = {}  # those that pool by mean, by key; their shards only sum
+        for index, (key, _, table, pooling) in enumerate(self.outputs):
             first, self.width = self.width, self.width + table.embedding_dim
             for part, (rank, _, columns) in enumerate(self.shards[index]):
                 place = slice(first + columns.start, first + columns.stop)
@@ -67,13 +67,17 @@ class Routes:
             if self.by_row[index]:
                 self.sums.append(slice(first, self.width))
                 if pooling == "mean":
-                    self.means[index] = self.sums[-1]
+                    self.means[key] = self.sums[-1]
         for slots in self.slots:
             slots.sort(key=lambda slot: slot.partial)
         self.most_slots = max(map(len, self.slots))
+        self.keys = [tuple(schema.keys[slot.output] for slot in slots) for slots in self.slots]
         self.everything = Columns(self.slots)
         self.finished = Columns([[slot for slot in slots if not slot.partial] for slots in self.slots])
         self.partial = Columns([[slot for slot in slots if slot.partial] for slots in self.slots])
+
+    def dims(self, rank: int) -> tuple[int, ...]:
+        return tuple(slot.columns.stop - slot.columns.start for slot in self.slots[rank])
 
     def local_tables(self, rank: int) -> list[tuple[Shard, Table]]:
         """Each shard that `rank` holds, and the same as a table of its own.

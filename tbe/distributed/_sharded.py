@@ -1,40 +1,82 @@
 """The collection that users call."""
 
-import contextlib
 import dataclasses
 import functools
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec, TypeVar
 
-from jagged import KeyedJaggedTensor, KeyedTensor
-from jagged._storage.tensor_file import FilePath
-from jagged.backend.devices import Device, get_device
+from numpy.typing import DTypeLike
+
+from jagged import KeyedTensor
+from jagged.backend.devices import Device, follows_data, get_device
 from jagged.backend.dtypes import Array, dtype_named
-from jagged.internal import trusted_keyed_tensor
+from jagged.internal import BatchLike, FilePath
 from optim import Optimizer, SparseGradient
 from optim.internal import zero_state
+from tbe._checkpoint.description import Description
+from tbe._checkpoint.folder import Checkpoint, Save, retrying
 from tbe._checkpoint.optimizers import checked_classes
 from tbe._collections.gradients import Gradients
-from tbe._engine.locks import ProcessLock
+from tbe._engine.calls import GradientLike
 from tbe._tables.initial import initial_rows
-from tbe._tables.store import Settings, Store, checked_settings
+from tbe._tables.schema import Schema, listed
+from tbe._tables.shard import Kind, Shard
+from tbe._tables.store import BoundsCheck, Settings, Store, checked_settings
 from tbe._tables.table import Table
-from tbe.distributed import _folder
 from tbe.distributed._input import DistributedBatch
-from tbe.distributed._pipeline import Pipeline, Stage
-from tbe.distributed._planner import Entry, Shard, ShardingPlan, checked_memory, entries_of, requested_kinds
+from tbe.distributed._pipeline import AnyBatch, Pipeline, Stage
+from tbe.distributed._planner import (
+    Entry,
+    Sharding,
+    ShardingPlan,
+    checked_memory,
+    entries_of,
+    requested_kinds,
+)
 from tbe.distributed._ranks import Ranks
 from tbe.distributed._routes import Routes
 from tbe.distributed._setup import agreed_plan, drawn_bytes, facts_of, require_same
 
-AnyBatch = KeyedJaggedTensor | DistributedBatch
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+_ENCODE_FIRST = "encode ids first, with the same Vocabulary or Hasher on every rank, and save that beside it"
+_REBUILD = "save it, and make a new one whose tables have rows of `tbe.load(folder)` as their `init`"
 
 
-def _draw(seed: int, entry: Entry, shard: Shard, device: Device) -> tuple[Array, dict[str, Array]]:
-    layout = {} if entry.optimizer is None else entry.optimizer.state
-    weights = initial_rows(entry.table, seed, device, shard.rows, shard.columns)
-    return weights, zero_state(layout, weights.shape, device)
+def _unsupported(what: str, way_out: str) -> NotImplementedError:
+    return NotImplementedError(f"a sharded collection does not support {what}; {way_out}")
+
+
+def _refusing(what: str, way_out: str) -> Callable[..., NoReturn]:
+    def refuse(*arguments: object, **options: object) -> NoReturn:
+        raise _unsupported(what, way_out)
+
+    refuse.__doc__ = f"Not supported when sharded: {way_out}."
+    return refuse
+
+
+def _collective(
+    method: "Callable[Concatenate[ShardedEmbeddingBagCollection, Arguments], Result]",
+) -> "Callable[Concatenate[ShardedEmbeddingBagCollection, Arguments], Result]":
+    """`follows_data`, within `Ranks.together`, so that one rank's mix of GPUs is refused on all."""
+    located = follows_data(method)
+
+    @functools.wraps(located)
+    def call(
+        self: "ShardedEmbeddingBagCollection", /, *arguments: Arguments.args, **options: Arguments.kwargs
+    ) -> Result:
+        return self._pipeline.ranks.together(lambda: located(self, *arguments, **options))
+
+    return call
+
+
+def _with_state(entry: Entry, weights: Array, device: Device) -> Store:
+    state = zero_state({} if entry.optimizer is None else entry.optimizer.state, weights.shape, device)
+    return Store(entry.table, weights, entry.optimizer, state)
 
 
 class ShardedEmbeddingBagCollection:
@@ -49,118 +91,133 @@ class ShardedEmbeddingBagCollection:
     def __init__(
         self,
         tables: Iterable[Table],
-        comm: Any,
+        comm: "MPI.Intracomm",
         *,
-        sharding: str | Mapping[str, str] = "auto",
+        sharding: Sharding = "auto",
         optimizer: Optimizer | None = None,
-        output_dtype: Any = "float32",
+        output_dtype: DTypeLike = "float32",
         device: str = "cpu",
-        bounds_check: str = "raise",
+        bounds_check: BoundsCheck = "raise",
         stochastic_rounding: bool = True,
         seed: int | None = None,
+        check_finite: bool = False,
         memory_per_rank: float | None = None,
+        encoders: None = None,
     ) -> None:
-        ranks = Ranks(comm)
-        with ranks.together():
+        @follows_data
+        def construct(tables: Iterable[Table]) -> None:
+            if encoders:
+                raise _unsupported("encoders", _ENCODE_FIRST)
             entries, home = entries_of(tables, optimizer), get_device(device)
-            settings = checked_settings(output_dtype, bounds_check, stochastic_rounding, seed)
+            settings = checked_settings(output_dtype, bounds_check, stochastic_rounding, seed, check_finite)
             requested, memory = requested_kinds(entries, sharding), checked_memory(memory_per_rank)
-            facts = facts_of(entries) | dataclasses.asdict(settings)
-            facts |= {"seed": None if seed is None else settings.seed}
-        require_same(ranks, facts | {"sharding": requested, "memory_per_rank": memory})
-        settings = dataclasses.replace(settings, seed=ranks.gather(settings.seed)[0])
-        filled, draw = functools.partial(drawn_bytes, entries), functools.partial(_draw, settings.seed)
-        self._assemble(ranks, entries, requested, home, settings, 0, memory, filled, draw)
+            asked = dataclasses.asdict(settings) | {"seed": None if seed is None else settings.seed}
+            require_same(ranks, facts_of(entries) | asked)
+            settings = dataclasses.replace(settings, seed=ranks.gather(settings.seed)[0])
+
+            def draw(shards: Mapping[str, Shard]) -> dict[str, Store]:
+                return {
+                    name: _with_state(e, initial_rows(e.table, settings.seed, home, *shards[name][1:]), home)
+                    for e in entries
+                    if (name := e.table.name) in shards
+                }
+
+            filled = functools.partial(drawn_bytes, entries)
+            self._assemble(ranks, entries, requested, settings, 0, home, memory, filled, draw)
+
+        ranks = Ranks(comm)
+        ranks.together(lambda: construct(tables))
 
     def _assemble(
-        self,
-        ranks: Ranks,
-        entries: Sequence[Entry],
-        requested: dict[str, str],
-        device: Device,
-        settings: Settings,
-        step: int,
-        memory: float | None,
-        filled: Callable[[ShardingPlan], Sequence[int]],
-        arrays: Callable[[Entry, Shard, Device], tuple[Array, dict[str, Array]]],
-    ) -> None:
-        request = {"sharding": requested, "output_dtype": settings.output_dtype, "step": step + 1}
-        plan = agreed_plan(ranks, device, memory, filled, entries, **request)
-        with ranks.together():
-            routes, by_name = Routes([e.table for e in entries], plan), {e.table.name: e for e in entries}
-            self._stores, self._shards = {}, {}
-            for shard, local in routes.local_tables(ranks.rank):
-                entry, origin = by_name[local.name], (shard.rows.start, shard.columns.start)
-                weights, state = arrays(entry, shard, device)
-                self._stores[local.name] = Store(local, weights, entry.optimizer, state, origin=origin)
-                self._shards[local.name] = shard
-            stores = list(self._stores.values())
-            self._pipeline = Pipeline(ranks, entries, plan, routes, stores, device, settings, step)
-        self._entries = by_name
-        self._requested, self._turn = requested, ProcessLock()
+        self, ranks: Ranks, entries: Sequence[Entry], requested: dict[str, Kind], settings: Settings,
+        step: int, device: Device, memory: float | None, filled: Callable[[ShardingPlan], Sequence[int]],
+        fill: Callable[[Mapping[str, Shard]], Mapping[str, Store]],
+    ) -> None:  # fmt: skip
+        plan = agreed_plan(ranks, entries, requested, settings.output_dtype, step, device, memory, filled)
+        routes = Routes(Schema.of([entry.table for entry in entries]), plan)
+        local = routes.local_tables(ranks.rank)
+        memories = device.call(fill, {table.name: shard for shard, table in local})
+        stores = [
+            dataclasses.replace(memories[table.name], table=table, origin=(rows.start, columns.start))
+            for (_, rows, columns), table in local
+        ]
+        self._pipeline = Pipeline(ranks, entries, plan, routes, stores, device, settings, step)
+        self._requested, self._device = requested, device
 
-    def input_dist(self, batch: KeyedJaggedTensor) -> DistributedBatch:
-        """Copy the batch's ids and start sending them, without waiting for any other rank.
+    def input_dist(self, batch: BatchLike) -> DistributedBatch:
+        """Copy and check the batch's ids, without waiting for any other rank. They travel in the next call.
 
         The result serves as the batch of later calls. They raise what is wrong with any rank's batch.
         """
-        with self._turn():
+        with self._pipeline.ranks.turn():
             return self._pipeline.input_dist(batch)
 
-    def __call__(self, batch: AnyBatch) -> KeyedTensor:
-        """The pooled rows of this rank's samples."""
-        pipeline, layout = self._pipeline, self._pipeline.routes.schema
-        with self._turn():
-            out = pipeline.lookup(pipeline.receive("a lookup", batch))
-        return trusted_keyed_tensor(layout.keys, layout.dims, out)
+    @_collective
+    def __call__(self, batch: AnyBatch, *, features: Iterable[str] | None = None) -> KeyedTensor:
+        """The pooled rows of this rank's samples. All ranks must ask for the same `features`."""
+        return self._pipeline.lookup(batch, features)
 
-    def update(self, batch: AnyBatch, grad: Any, *, max_gradient: float | None = None) -> None:
+    @_collective
+    def update(self, batch: AnyBatch, grad: GradientLike, *, max_gradient: float | None = None) -> None:
         """One step with the sum, not the mean, of the gradients of all ranks' samples."""
-        pipeline = self._pipeline
-        with self._turn():
-            batch = pipeline.receive("update", batch)
-            pipeline.update(batch, *pipeline.send_gradient(batch, grad, max_gradient, steps=True))
+        self._pipeline.update(batch, grad, max_gradient)
 
-    def gradients(self, batch: AnyBatch, grad: Any, *, max_gradient: float | None = None) -> Gradients:
+    @_collective
+    def gradients(
+        self, batch: AnyBatch, grad: GradientLike, *, max_gradient: float | None = None
+    ) -> Gradients:
         """The first half of `update`, for this rank's shards. Rows are numbered as in `weights(table)`."""
-        pipeline = self._pipeline
-        with self._turn():
-            batch = pipeline.receive("gradients", batch)
-            return pipeline.gradients(batch, *pipeline.send_gradient(batch, grad, max_gradient, steps=False))
+        return self._pipeline.gradients(batch, grad, max_gradient)
 
+    @_collective
     def apply(self, gradients: Mapping[str, SparseGradient]) -> None:
         """The second half of `update`: one step of this rank's shards."""
-        with self._turn():
-            self._pipeline.begin("apply")
-            self._pipeline.apply(gradients)
+        self._pipeline.apply(gradients)
 
-    def sample_weight_gradients(self, batch: AnyBatch, grad: Any) -> Array:
+    @_collective
+    def sample_weight_gradients(self, batch: AnyBatch, grad: GradientLike) -> Array:
         """The gradient with respect to this rank's `batch.weights()`. Call it before `update`."""
-        pipeline = self._pipeline
-        with self._turn():
-            batch = pipeline.receive("sample_weight_gradients", batch)
-            return pipeline.weight_gradients(batch, pipeline.send_gradient(batch, grad, None, steps=False)[0])
+        return self._pipeline.weight_gradients(batch, grad)
 
-    def save(self, folder: FilePath) -> None:
+    def save(self, folder: FilePath, *, arrays: None = None) -> None:
         """Write to a folder that all ranks share. A checkpoint there is replaced whole, or not at all."""
-        pipeline, ranks = self._pipeline, self._pipeline.ranks
-        with self._turn():
+        pipeline, ranks, saves = self._pipeline, self._pipeline.ranks, list[Save]()
+
+        def write() -> None:
+            if arrays:
+                raise _unsupported("save(arrays=...)", "have one rank save them with numpy.savez")
             pipeline.begin("save")
-            token = ranks.gather(secrets.token_hex(8))[0]
-            with ranks.together():
-                about = (pipeline.entries, pipeline.settings, pipeline.step, self._requested, pipeline.plan)
-                manifest = _folder.describe(*about)
-                _folder.make_folder(folder)
-            try:
-                with ranks.together():
-                    _folder.write_shards(folder, token, ranks.rank, list(self._stores.values()))
-                with ranks.together():
-                    if ranks.rank == 0:
-                        _folder.commit(folder, token, ranks.size, manifest)
-            except OSError:
-                with contextlib.suppress(OSError):
-                    _folder.shard_path(folder, token, ranks.rank).unlink()
-                raise
+            saves.append(save := Save(folder, ranks.gather(secrets.token_hex(8))[0], ranks.size))
+            if ranks.rank == 0:
+                optimizers = [entry.optimizer for entry in pipeline.entries.values()]
+                about = Description(self.tables, optimizers, pipeline.settings, self.step, {})
+                save.begin(about, self._requested, pipeline.plan.shards)
+            ranks.agree()
+            pipeline.engine.read(lambda contents: save.write(ranks.rank, contents.stores))
+            ranks.agree()
+            if ranks.rank == 0:
+                save.commit()
+
+        try:
+            self._device.call(ranks.together, write)
+        except BaseException:
+            if saves and ranks.rank == 0:  # all ranks have stopped writing
+                saves[0].abandon()
+            raise
+
+    def close(self) -> None:
+        """Free the collection's communicator, on all ranks. Only the local calls work afterwards."""
+        ranks = self._pipeline.ranks
+        if not ranks.closed:
+            ranks.together(lambda: self._pipeline.begin("close"))
+            ranks.close()
+
+    encode = _refusing("encode", _ENCODE_FIRST)
+    encoder = _refusing("encoder", _ENCODE_FIRST)
+    resize = _refusing("resize", _REBUILD)
+    set_optimizer = _refusing("set_optimizer", f"change the settings of `optimizer(table)`, or {_REBUILD}")
+    reset_rows = _refusing("reset_rows", "write to `weights(table)` and `state(table)` where the shard is")
+    scores = _refusing("scores", "`sample_weight_gradients(batch, queries)` gives them for a weighted batch")
 
     # The rest is local: a rank may call it alone.
 
@@ -172,53 +229,55 @@ class ShardedEmbeddingBagCollection:
     @property
     def tables(self) -> tuple[Table, ...]:
         """The descriptions of the whole tables, in declared order."""
-        return tuple(entry.table for entry in self._pipeline.entries)
+        return tuple(entry.table for entry in self._pipeline.entries.values())
 
     @property
     def device(self) -> str:
         """Where this rank's shards are: "cpu" or "cuda"."""
-        return self._pipeline.device.name
+        return self._device.name
 
     @property
     def step(self) -> int:
         """How many calls of `update` and `apply` there have been."""
-        return self._pipeline.step
+        return self._pipeline.engine.now.step
+
+    def _entry(self, table: str | Table) -> Entry:
+        name, entries = table.name if isinstance(table, Table) else table, self._pipeline.entries
+        if name not in entries:
+            raise KeyError(f"there is no table {name!r}; the tables are {listed(entries)}")
+        return entries[name]
 
     def optimizer(self, table: str | Table) -> Optimizer | None:
         """The live optimizer of a table. Change its settings on every rank."""
         return self._entry(table).optimizer
 
+    def _store(self, table: str | Table) -> Store:
+        entry, device = self._entry(table), self._device
+        if store := self._pipeline.engine.now.stores.get(entry.table.name):
+            return store
+        no_rows = device.rows((0, entry.table.embedding_dim), dtype_named(entry.table.dtype))
+        return _with_state(entry, no_rows, device)
+
+    @follows_data
     def shard(self, table: str | Table) -> tuple[range, range]:
         """The rows and the columns of a table that this rank holds. There may be no rows."""
-        table = self._entry(table).table
-        shard = self._shards.get(table.name)
-        return (range(0), range(table.embedding_dim)) if shard is None else (shard.rows, shard.columns)
+        store = self._store(table)
+        (top, left), (height, width) = store.origin, store.weights.shape
+        return range(top, top + height), range(left, left + width)
 
-    def _entry(self, table: str | Table) -> Entry:
-        name = table.name if isinstance(table, Table) else table
-        if name not in self._entries:
-            raise KeyError(f"there is no table {name!r}; the tables are {list(self._entries)}")
-        return self._entries[name]
-
-    def _store(self, table: str | Table) -> Store:
-        whole, device = self._entry(table), self._pipeline.device
-        if whole.table.name in self._stores:
-            return self._stores[whole.table.name]
-        shape, layout = (0, whole.table.embedding_dim), whole.optimizer.state if whole.optimizer else {}
-        weights = device.rows(shape, dtype_named(whole.table.dtype))
-        return Store(whole.table, weights, whole.optimizer, zero_state(layout, shape, device))
-
+    @follows_data
     def weights(self, table: str | Table) -> Array:
         """A live view of this rank's `shard` of a table."""
         return self._store(table).weights.view()
 
+    @follows_data
     def state(self, table: str | Table) -> dict[str, Array]:
         """Live views of the optimizer state of this rank's `shard`, by name."""
         return {name: array.view() for name, array in self._store(table).state.items()}
 
     def bounds_errors(self) -> int:
         """How many ids, of all ranks, lookups and updates have skipped for being outside their tables."""
-        return self._pipeline.skipped
+        return self._pipeline.engine.bounds.skipped()
 
     def profile(self) -> dict[str, Stage]:
         """This rank's `(seconds, bytes_sent)` so far, by stage. Time spent waiting for others counts."""
@@ -234,9 +293,9 @@ class ShardedEmbeddingBagCollection:
 
 def load(
     folder: FilePath,
-    comm: Any,
+    comm: "MPI.Intracomm",
     *,
-    sharding: str | Mapping[str, str] | None = None,
+    sharding: Sharding | None = None,
     device: str = "cpu",
     optimizers: Iterable[type[Optimizer]] = (),
     memory_per_rank: float | None = None,
@@ -246,18 +305,23 @@ def load(
     `sharding` defaults to what the saved collection was asked for. `optimizers` lists the
     user-written classes that it uses. `tbe.load(folder)` loads it into one process instead.
     """
-    ranks = Ranks(comm)
-    with ranks.together():
-        home, memory = get_device(device), checked_memory(memory_per_rank)
-        saved = _folder.Checkpoint(folder, checked_classes(optimizers))
-        requested = saved.sharding if sharding is None else requested_kinds(saved.entries, sharding)
-    require_same(ranks, {"the checkpoint": saved.token, "sharding": requested, "memory_per_rank": memory})
+    ranks, bags = Ranks(comm), ShardedEmbeddingBagCollection.__new__(ShardedEmbeddingBagCollection)
+    classes = ranks.together(lambda: checked_classes(optimizers))
 
-    def filled(plan: ShardingPlan) -> list[int]:
-        return [size * saved.occupied_bytes // sum(plan.memory) for size in plan.memory]
+    def attempt() -> None:
+        home, memory, saved = get_device(device), checked_memory(memory_per_rank), Checkpoint(folder, classes)
+        if len(set(ranks.gather(saved.token))) > 1:
+            saved.require_current()  # another job may have saved between two ranks' reads
+            require_same(ranks, {"the checkpoint": saved.token})
+        tables, trained_by, settings, step, _ = saved.about
+        entries = list(map(Entry, tables, trained_by))
+        requested = requested_kinds(entries, saved.sharding if sharding is None else sharding)
 
-    bags = ShardedEmbeddingBagCollection.__new__(ShardedEmbeddingBagCollection)
-    bags._assemble(
-        ranks, saved.entries, requested, home, saved.settings, saved.step, memory, filled, saved.read
-    )
+        def filled(plan: ShardingPlan) -> list[int]:
+            return [size * saved.occupied_bytes // sum(plan.memory) for size in plan.memory]
+
+        read = functools.partial(saved.read, device=home, reader=ranks.rank, readers=ranks.size)
+        bags._assemble(ranks, entries, requested, settings, step, home, memory, filled, read)
+
+    retrying(lambda: ranks.together(attempt))
     return bags

@@ -1,9 +1,11 @@
-"""What `test_distributed.py` runs on every rank. One launch makes all checks, because starting is slow.
+"""What `test_ranks.py` runs on every rank. One launch makes all checks, because starting is slow.
 
 Every rank draws all ranks' batches, and trains a single-process collection on the joined one.
 """
 
+import errno
 import gc
+import itertools
 import pickle
 import sys
 import time
@@ -11,71 +13,36 @@ import tracemalloc
 import warnings
 from pathlib import Path
 
+import distributed_faults  # noqa: F401  (more checks)
 import numpy as np
 import pytest
-from distributed_support import VERSION_1, Signed, assert_close, assert_same_tables, draw, join, model
-from support import host, on
+from distributed_support import (
+    CHECKS,
+    KINDS,
+    MIXED,
+    VERSION_1,
+    VERSION_2,
+    Signed,
+    Twins,
+    assert_close,
+    assert_same_tables,
+    check,
+    draw,
+    every_sharding,
+    join,
+    last,
+    model,
+)
+from support import host
 
+import jagged
 import tbe
-from jagged import KeyedJaggedTensor, KeyedTensor
+from jagged import Hasher, KeyedJaggedTensor, KeyedTensor
 from optim import LAMB, SGD, Adam, RowwiseAdagrad, SparseGradient
 from tbe import EmbeddingBagCollection, Table
-from tbe.distributed import ShardedEmbeddingBagCollection, _folder, load
-
-KINDS = ("table", "row", "column")
-MIXED = {"items": "row", "users": "column", "frozen": "row", "shops": "table"}
-CHECKS = {}
-
-
-def check(function):
-    CHECKS[function.__name__] = function
-    return function
-
-
-class Twins:
-    """A sharded collection, and one process's."""
-
-    def __init__(self, comm, tables, sharding, device="cpu", **options):
-        self.comm, self.tables, self.rng = comm, tables, np.random.default_rng(1)
-        self.whole = EmbeddingBagCollection(tables, seed=3, **options)
-        self.sharded = ShardedEmbeddingBagCollection(
-            tables, comm, sharding=sharding, device=device, seed=3, **options
-        )
-
-    def draw(self, sizes=(5, 3, 4), **options):
-        return [draw(self.rng, self.tables, n, **options) for n in sizes[: self.comm.size]]
-
-    def mine(self, batches):
-        first = sum(batch.stride() for batch in batches[: self.comm.rank])
-        return slice(first, first + batches[self.comm.rank].stride())
-
-    def gradient(self, batches):
-        width = sum(len(table.features) * table.embedding_dim for table in self.tables)
-        return self.rng.standard_normal((sum(batch.stride() for batch in batches), width), np.float32)
-
-    def step(self, batches, given=None, tolerance=2e-6, gradient=None, **options):
-        joined, mine = join(batches), self.mine(batches)
-        given = batches[self.comm.rank] if given is None else given
-        pooled, expected = self.sharded(given), self.whole(joined)
-        assert (pooled.keys(), pooled.length_per_key()) == (expected.keys(), expected.length_per_key())
-        assert pooled.device() == self.sharded.device
-        assert_close(pooled.values(), expected.values()[mine], tolerance)
-        gradient = self.gradient(batches) if gradient is None else gradient
-        before = gradient.copy()
-        self.sharded.update(given, on(self.sharded.device, gradient[mine]), **options)
-        np.testing.assert_array_equal(gradient, before)
-        self.whole.update(joined, gradient, **options)
-        assert_same_tables(self.sharded, self.whole, tolerance)
-
-
-def every_sharding(comm, **options):
-    for sharding in (*KINDS, MIXED, "auto"):
-        twins = Twins(comm, model(sharding), sharding, **options)
-        yield twins, 2e-6 if sharding in ("row", MIXED) else 0  # only row shards add in another order
-
-
-def last(comm, bad, good):
-    return bad if comm.rank == comm.size - 1 else good
+from tbe._checkpoint.folder import Save
+from tbe.cpu.plan import CpuPlan
+from tbe.distributed import ShardedEmbeddingBagCollection, load
 
 
 @check
@@ -87,6 +54,55 @@ def training_matches_one_process(comm, folder):
         twins.step(twins.draw((0, 6, 0), dtype=np.uint16), tolerance=tolerance, max_gradient=0.3)
         twins.step(twins.draw((0, 0, 0)), tolerance=tolerance)
         twins.step(twins.draw(longest=0), tolerance=tolerance)
+
+
+@check
+def dicts_features_and_poolings_work_as_in_one_process(comm, folder):
+    adam, poolings = Adam(lr=0.1, eps=0.1), {"history": "mean", "item": "sum"}
+    tables = [
+        Table("items", 30, 8, features=poolings, init="normal", init_scale=0.5, optimizer=adam),
+        Table("users", 9, 4, features=["user"], optimizer=adam),
+    ]
+    for kind in KINDS:
+        twins = Twins(comm, tables, kind)
+        bags, whole = twins.sharded, twins.whole
+        assert_same_tables(bags, whole)
+        batches = twins.draw(weighted=True)
+        batch, mine = batches[comm.rank], twins.mine(batches)
+        twins.step(batches, {**batch.to_dict(), "notes": "not ids"})
+        for keys in (["user"], ["history"], ["user", "item"]):
+            for given in ({key: batch[key] for key in keys}, bags.input_dist(batch)):
+                pooled, expected = bags(given, features=keys), whole(join(batches), features=keys)
+                assert pooled.keys() == expected.keys()
+                assert_close(pooled.values(), expected.values()[mine])
+                grads = {key: twins.rng.standard_normal(expected[key].shape, "f4") for key in keys}
+                own = {key: grad[mine] for key, grad in grads.items()}
+                assert_close(
+                    bags.sample_weight_gradients(batch, own), whole.sample_weight_gradients(batch, own)
+                )
+                bags.update(given, own)
+                whole.update(join(batches), grads)
+                assert_same_tables(bags, whole, 2e-6)
+        if comm.size > 1:
+            with pytest.raises(ValueError, match="the same features"):
+                bags(batch, features=[last(comm, "user", "item")])
+    bags.save(path := folder / "poolings")
+    saved = load(path, comm).tables[0]
+    assert (saved, saved.init, saved.init_scale) == (tables[0], "normal", 0.5)
+
+
+@check
+def what_is_not_supported_is_refused_by_name(comm, folder):
+    tables = [Table("a", 4, 2)]
+    bags = ShardedEmbeddingBagCollection(tables, comm)
+    for name in ("encode", "encoder", "resize", "reset_rows", "set_optimizer", "scores"):
+        with pytest.raises(NotImplementedError, match=f"does not support {name}; "):
+            getattr(bags, name)("a", None)
+    with pytest.raises(NotImplementedError, match="does not support encoders; encode ids first"):
+        ShardedEmbeddingBagCollection(tables, comm, encoders=last(comm, {"a": Hasher(4)}, None))
+    with pytest.raises(NotImplementedError, match=r"save\(arrays=.*savez"):
+        bags.save(folder / "arrays", arrays=last(comm, {"w": np.ones(1)}, None))
+    assert not (folder / "arrays").exists()
 
 
 @check
@@ -343,7 +359,7 @@ def a_failure_just_before_the_write_stops_every_rank(comm, folder):
         raise MemoryError("no room to sort")
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(MemoryError, match="no room to sort"):
-        patch.setattr(tbe.cpu.group, "group_by_row", last(comm, fail, tbe.cpu.group.group_by_row))
+        patch.setattr(CpuPlan, "group_by_row", last(comm, fail, CpuPlan.group_by_row))
         twins.sharded.update(batches[comm.rank], twins.gradient(batches)[twins.mine(batches)])
     assert_same_tables(twins.sharded, twins.whole)
     twins.step(batches)
@@ -389,6 +405,8 @@ def ranks_that_disagree_find_out(comm, folder):
         ("init of table 'a'", {"tables": [Table("a", 10, 8, init=np.ones((10, 8)))]}),
         ("optimizer of table 'a'", {"optimizer": SGD(lr=0.5)}),
         ("seed", {"seed": 1}),
+        ("check_finite", {"check_finite": True}),
+        ("init_scale of table 'a'", {"tables": [Table("a", 10, 8, init_scale=2)]}),
         ("sharding", {"sharding": "row"}),
         ("output_dtype", {"output_dtype": "float16"}),
     ]:
@@ -400,7 +418,7 @@ def ranks_that_disagree_find_out(comm, folder):
     first, second, foreign = bags.input_dist(batch), bags.input_dist(batch), other.input_dist(batch)
     for odd, message in (
         (second, "the same input_dist"),
-        (None, "the same input_dist"),
+        (batch, "the same input_dist"),
         (foreign, "another"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -450,8 +468,8 @@ def checkpoints_resume_under_any_sharding_and_rank_count(comm, folder):
         load(path, comm)
     with pytest.raises(FileNotFoundError, match="manifest"):
         load(last(comm, folder / "nothing", path), comm, optimizers=[Signed])
-    for kind in ("table", "row"):
-        assert_same_tables(load(VERSION_1, comm, sharding=kind), tbe.load(VERSION_1))
+    for kind, stored in itertools.product(("table", "row"), (VERSION_1, VERSION_2)):
+        assert_same_tables(load(stored, comm, sharding=kind), tbe.load(stored))
 
 
 @check
@@ -462,11 +480,12 @@ def a_failed_save_keeps_the_last_checkpoint(comm, folder):
     twins.step(twins.draw())
 
     def fail(*arguments):
-        raise OSError("the disk is full")
+        raise OSError(errno.ENOSPC, "the disk is full")
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="the disk is full"):
-        patch.setattr(_folder, "write_shards", last(comm, fail, _folder.write_shards))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="the disk is full") as caught:
+        patch.setattr(Save, "write", last(comm, fail, Save.write))
         twins.sharded.save(path)
+    assert caught.value.errno == errno.ENOSPC
     if comm.size > 1:
         with pytest.raises(FileNotFoundError, match="one shared folder"):
             twins.sharded.save(last(comm, folder / "elsewhere", path))
@@ -496,6 +515,7 @@ if __name__ == "__main__":
     from mpi4py import MPI
 
     warnings.simplefilter("error", RuntimeWarning)
+    jagged.set_num_threads(1)
     for name in sys.argv[2:] or CHECKS:
         CHECKS[name](MPI.COMM_WORLD, Path(sys.argv[1]))
         MPI.COMM_WORLD.Barrier()

@@ -11,15 +11,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, host
+from support import ROOT, host, on
 
 from jagged import KeyedJaggedTensor
 from optim import SGD, Adagrad, Optimizer, RowwiseAdagrad
-from tbe import Table
+from tbe import EmbeddingBagCollection, Table
+from tbe.distributed import ShardedEmbeddingBagCollection
 
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="needs mpi4py and mpiexec")
-VERSION_1 = ROOT / "tests" / "data" / "sharded-v1"
+VERSION_1, VERSION_2 = (ROOT / "tests" / "data" / f"sharded-v{version}" for version in (1, 2))
 
 
 def mpiexec(ranks, *arguments, timeout=400, cwd=None):
@@ -29,6 +30,7 @@ def mpiexec(ranks, *arguments, timeout=400, cwd=None):
         "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests' / 'support'}",
         "OPENBLAS_NUM_THREADS": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",  # Open MPI, with more ranks than cores
+        "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",  # MPICH: a rank that waits lets the others have its core
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
     }
     command = [MPIEXEC, "-n", str(ranks), sys.executable, "-m", "mpi4py", *map(str, arguments)]
@@ -108,3 +110,60 @@ def assert_same_tables(sharded, whole, tolerance=0):
         assert list(sharded.state(table)) == list(whole.state(table))
         for name, state in whole.state(table).items():
             assert_close(sharded.state(table)[name], state[(rows, columns)[: state.ndim]], tolerance)
+
+
+KINDS = ("table", "row", "column")
+MIXED = {"items": "row", "users": "column", "frozen": "row", "shops": "table"}
+CHECKS = {}
+
+
+def check(function):
+    """Have every rank call it with the communicator and a shared folder."""
+    CHECKS[function.__name__] = function
+    return function
+
+
+class Twins:
+    """A sharded collection, and one process's."""
+
+    def __init__(self, comm, tables, sharding, device="cpu", **options):
+        self.comm, self.tables, self.rng = comm, tables, np.random.default_rng(1)
+        self.whole = EmbeddingBagCollection(tables, seed=3, **options)
+        self.sharded = ShardedEmbeddingBagCollection(
+            tables, comm, sharding=sharding, device=device, seed=3, **options
+        )
+
+    def draw(self, sizes=(5, 3, 4), **options):
+        return [draw(self.rng, self.tables, n, **options) for n in sizes[: self.comm.size]]
+
+    def mine(self, batches):
+        first = sum(batch.stride() for batch in batches[: self.comm.rank])
+        return slice(first, first + batches[self.comm.rank].stride())
+
+    def gradient(self, batches):
+        width = sum(len(table.features) * table.embedding_dim for table in self.tables)
+        return self.rng.standard_normal((sum(batch.stride() for batch in batches), width), np.float32)
+
+    def step(self, batches, given=None, tolerance=2e-6, gradient=None, **options):
+        joined, mine = join(batches), self.mine(batches)
+        given = batches[self.comm.rank] if given is None else given
+        pooled, expected = self.sharded(given), self.whole(joined)
+        assert (pooled.keys(), pooled.length_per_key()) == (expected.keys(), expected.length_per_key())
+        assert pooled.device() == self.sharded.device
+        assert_close(pooled.values(), expected.values()[mine], tolerance)
+        gradient = self.gradient(batches) if gradient is None else gradient
+        before = gradient.copy()
+        self.sharded.update(given, on(self.sharded.device, gradient[mine]), **options)
+        np.testing.assert_array_equal(gradient, before)
+        self.whole.update(joined, gradient, **options)
+        assert_same_tables(self.sharded, self.whole, tolerance)
+
+
+def every_sharding(comm, **options):
+    for sharding in (*KINDS, MIXED, "auto"):
+        twins = Twins(comm, model(sharding), sharding, **options)
+        yield twins, 2e-6 if sharding in ("row", MIXED) else 0  # only row shards add in another order
+
+
+def last(comm, bad, good):
+    return bad if comm.rank == comm.size - 1 else good

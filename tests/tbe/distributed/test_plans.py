@@ -1,21 +1,24 @@
-"""The parts of sharding that need no MPI: plans, and loading a folder into one process."""
+"""Plans, and the cutting of batches by them. None of it needs MPI."""
 
-import json
-import shutil
+import pickle
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from distributed_support import VERSION_1, Signed
+from distributed_support import Signed
 from hypothesis import given
 from hypothesis import strategies as st
-from support import host, run_python
 
 import optim
-import tbe
+from jagged import KeyedJaggedTensor
+from jagged.backend.devices import CPU
 from optim import PER_ROW, SGD, Adam, Optimizer, RowwiseAdagrad
 from tbe import Table
-from tbe.distributed import _folder, plan_sharding
+from tbe._tables.schema import Schema
+from tbe.distributed import Stage, _planner, plan_sharding
+from tbe.distributed._cutting import Cutter
+from tbe.distributed._input import Outgoing
+from tbe.distributed._routes import Routes
 
 KINDS = st.sampled_from(["auto", "table", "row", "column"])
 
@@ -125,75 +128,43 @@ def test_bad_arguments_are_named(options, error, message):
         plan_sharding([Table("a", 4, 8)], **{"ranks": 2, **options})
 
 
-def test_a_version_1_folder_loads_into_one_process(device):
-    bags = tbe.load(VERSION_1, device=device)
-    assert (bags.step, bags.device) == (1, device)
-    assert bags.tables[0] == Table(
-        "rows", 4, 2, pooling="mean", padding_idx=0, optimizer=RowwiseAdagrad(lr=0.5)
-    )
-    assert host(bags.weights("rows")).tolist() == [[0, 1], [1.5, 2.5], [4, 5], [5.5, 6.5]]
-    assert [host(state).tolist() for state in bags.state("rows").values()] == [[0, 4, 0, 4]]
-    assert host(bags.weights("columns")).tolist() == [[0, 1, 2, 3], [2, 3, 4, 5]]
-    assert [host(state).tolist() for state in bags.state("columns").values()] == [[[0] * 4, [4] * 4]]
-    assert host(bags.weights("whole")).tolist() == [[1], [2]]
-    assert (bags.weights("whole").dtype, bags.optimizer("whole")) == (np.float16, None)
+@pytest.mark.parametrize("count", [300, 3000])
+@pytest.mark.parametrize("share", [0.5, 1.001])
+def test_a_tight_or_impossible_plan_tries_few_placements_and_prints_little(monkeypatch, count, share):
+    tables, place, tries = [Table(f"t{i}\x1b[2J", 1600, 8) for i in range(count)], _planner._place, []
+    monkeypatch.setattr(_planner, "_place", lambda *a, **k: tries.append(1) or place(*a, **k))
+    try:
+        text = repr(plan := plan_sharding(tables, 16, memory_per_rank=share * count * 3200))
+        assert list(plan.sharding.values()).count("row") == count % 16
+    except MemoryError as error:
+        text = str(error)
+    assert ("do not fit" in text) == (share < 1)
+    assert len(tries) < 40 and len(text) < 2000 and "\x1b" not in text
+    with pytest.raises(ValueError, match="sharding names 'x'") as caught:
+        plan_sharding(tables, 2, sharding={"x": "row"})
+    assert len(str(caught.value)) < 1000
 
 
-def test_without_mpi4py_folders_load_and_sharding_says_what_to_install():
-    run_python(
-        f"""
-        import sys
-        sys.modules["mpi4py"] = None
-        import pytest, tbe.distributed
-        assert tbe.load({str(VERSION_1)!r}).step == 1
-        with pytest.raises(ImportError, match="pip install .*mpi"):
-            tbe.distributed.ShardedEmbeddingBagCollection([tbe.Table("a", 1, 1)], None)
-        """
-    )
+def test_a_stage_pickles_by_its_public_name():
+    data = pickle.dumps(Stage(0.5, 3))
+    assert pickle.loads(data) == Stage(0.5, 3) and b"_pipeline" not in data
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return shutil.copytree(VERSION_1, tmp_path / "copy")
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda m: m.update(version=2), "format version 2"),
-        (lambda m: m.update(format="other"), "its format is not"),
-        (lambda m: m.update(token="../x"), "token"),
-        (lambda m: m.update(step=-1), "step"),
-        (lambda m: m.pop("tables"), "malformed"),
-        (lambda m: m["tables"][0]["shards"].pop(), "do not cover"),
-        (lambda m: m["tables"][0]["shards"][1].update(rows=[1, 4]), "do not cover"),
-        (lambda m: m["tables"][2].update(dtype="float32"), "should be float32"),
-    ],
-)
-def test_a_damaged_manifest_is_refused(folder, damage, message):
-    manifest = json.loads((folder / "manifest.json").read_text())
-    damage(manifest)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(ValueError, match=f"cannot load .*{message}"):
-        tbe.load(folder)
-
-
-def test_swapped_cut_and_missing_shards_are_refused(folder):
-    first, second = sorted(folder.glob("shard-*"))
-    second.write_bytes(first.read_bytes())
-    with pytest.raises(ValueError, match="another rank"):
-        tbe.load(folder)
-    first.write_bytes(first.read_bytes()[:-1])
-    with pytest.raises(ValueError, match="truncated"):
-        tbe.load(folder)
-    first.unlink()
-    with pytest.raises(FileNotFoundError, match=first.name):
-        tbe.load(folder)
-
-
-def test_a_folder_cannot_be_mapped_and_a_foreign_manifest_is_not_replaced(folder):
-    with pytest.raises(ValueError, match="cannot be mapped"):
-        tbe.load(folder, mmap_mode="r")
-    (folder / "manifest.json").write_text('{"name": "a web app"}')
-    with pytest.raises(FileExistsError, match="not that of a sharded checkpoint"):
-        _folder.make_folder(folder)
+@given(st.integers(1, 2**48) | st.integers(1, 50), st.integers(1, 64), st.data())
+def test_each_id_goes_to_the_shard_of_its_row(rows, ranks, data):
+    table = Table("a", rows, 1, padding_idx=data.draw(st.none() | st.integers(0, rows - 1)))
+    plan = plan_sharding([table], ranks, sharding="row")
+    edges = [edge + step for shard in plan.shards["a"] for edge in [shard.rows.stop] for step in (-1, 0)]
+    bags = [edges, [], [-1, 0, *data.draw(st.lists(st.integers(0, rows)))]]
+    cutter = Cutter(Routes(Schema.of([table]), plan))
+    out = Outgoing(cutter, KeyedJaggedTensor.from_lists({"a": bags}), None, CPU, "ignore")
+    expected = [
+        [x - shard.rows.start for x in bag if x in shard.rows and x != table.padding_idx]
+        for shard in plan.shards["a"]
+        for bag in bags
+    ]
+    assert out.lengths.ravel().tolist() == list(map(len, expected))
+    assert cutter.scatter(*out.bags, out.counts, np.int64, False)[0].tolist() == [
+        x for b in expected for x in b
+    ]
+    assert out.skipped == sum(x not in range(rows) for bag in bags for x in bag)

@@ -1,11 +1,12 @@
-"""Sharded collections under a real mpiexec. The checks themselves are in `distributed_checks.py`."""
+"""Sharded collections under a real mpiexec. The checks themselves are in `support/distributed_*.py`."""
 
+import json
 import re
 
 import distributed_checks
 import numpy as np
 import pytest
-from distributed_support import mpiexec, needs_mpi
+from distributed_support import CHECKS, mpiexec, needs_mpi
 from support import ROOT
 
 import tbe
@@ -13,11 +14,35 @@ import tbe
 pytestmark = needs_mpi
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_every_check_passes(ranks, tmp_path):
-    status, output = mpiexec(ranks, distributed_checks.__file__, tmp_path, timeout=900)
-    assert status == 0, output
-    assert re.findall(r"^passed (\w+)", output, re.MULTILINE) == list(distributed_checks.CHECKS)
+def failures_among(names, ranks, new_folder):
+    """The output of each check that fails. One launch makes them all, and another follows a failure."""
+    if not names:
+        return {}
+    status, output = mpiexec(ranks, distributed_checks.__file__, new_folder("ranks"), *names, timeout=900)
+    passed = re.findall(r"^passed (\w+)", output, re.MULTILINE)
+    if status == 0 and passed == names:
+        return {}
+    failed = min(len(passed), len(names) - 1)
+    return {names[failed]: output, **failures_among(names[failed + 1 :], ranks, new_folder)}
+
+
+@pytest.fixture(scope="module", params=[1, 2, 3], ids="{}-ranks".format)
+def failures(request, tmp_path_factory):
+    fcntl, base = pytest.importorskip("fcntl"), tmp_path_factory.getbasetemp()
+    chosen = [item.callspec.params for item in request.session.items if "failures" in item.fixturenames]
+    names = [params["name"] for params in chosen if params["failures"] == request.param]
+    shared = base.parent if hasattr(request.config, "workerinput") else base  # by pytest-xdist's workers
+    with open(shared / f"failures-{request.param}.json", "a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not file.seek(0, 2):
+            json.dump(failures_among(names, request.param, tmp_path_factory.mktemp), file)
+        file.seek(0)
+        return json.load(file)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_check(failures, name):
+    assert name not in failures, failures[name]
 
 
 def test_the_manuals_example_runs_on_two_ranks(tmp_path):
