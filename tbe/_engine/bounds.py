@@ -16,6 +16,7 @@ from tbe._engine.locks import ProcessLock
 from tbe._tables.schema import Schema
 from tbe._tables.store import BoundsCheck
 
+_MOST_UNREAD = 64
 _MALFORMED = "the batch's offsets are malformed: they must rise from 0 to the number of ids"
 
 
@@ -39,13 +40,18 @@ def describe_bad_id(schema: Schema, view: BatchView) -> str:
     return "an id was outside its table, and has changed since"
 
 
+def _total(statuses: list[Array]) -> Array:
+    xp = device_of(statuses[0]).xp
+    return xp.sum(xp.concatenate(statuses).reshape(len(statuses), -1), axis=0)
+
+
 class Bounds:
     """A collection's `bounds_check` mode, and its count of skipped ids."""
 
     def __init__(self, mode: BoundsCheck, in_order: Callable[..., Array] = operator.call) -> None:
         self.mode, self._skipped = mode, 0
         self._in_order = in_order  # makes a call after all that has been queued for these tables
-        self._unread: Array | None = None  # the sum of the device's status arrays since the last read
+        self._unread: list[Array] = []  # the device's status arrays since the last read
         self._lock = ProcessLock()
 
     def settle(self, call: Call, along: Array | None = None) -> list[int]:
@@ -53,7 +59,9 @@ class Bounds:
         device, status = call.plan.device, call.bags.status
         if device is not CPU and self.mode != "raise" and along is None:
             with self._lock():
-                self._unread = status if self._unread is None else self._unread + status
+                self._unread.append(status)
+                if len(self._unread) > _MOST_UNREAD:
+                    self._unread = [_total(self._unread)]
             if self.mode == "warn":
                 after_next_read.add(self)
             return []
@@ -76,10 +84,12 @@ class Bounds:
     def report(self) -> None:
         """Read what the device has counted since the last time."""
         with self._lock():
-            unread, self._unread = self._unread, None
-        if unread is None:
+            unread, self._unread = self._unread, []
+        if not unread:
             return
-        bad_ids, bad_offsets, bad_batch = device_of(unread).call(self._in_order, to_host, unread).tolist()
+        bad_ids, bad_offsets, bad_batch = (
+            device_of(unread[0]).call(self._in_order, lambda: to_host(_total(unread))).tolist()
+        )
         self.add(bad_ids)
         if bad_offsets or bad_batch:
             warn("a batch on the device was malformed; its lookups are wrong and its updates were dropped")
@@ -97,5 +107,5 @@ class Bounds:
     def take_over(self, other: "Bounds", same_device: bool) -> None:
         """Start from the count of `other`. On its own device that needs no read."""
         self._skipped, self._unread = (
-            (other._skipped, other._unread) if same_device else (other.skipped(), None)
+            (other._skipped, other._unread[:]) if same_device else (other.skipped(), [])
         )

@@ -114,7 +114,16 @@ class _ShelfCache(NullCache):
         self.shelf.save(self._target(kinds, result.target_context), content)
 
 
+def _refuse_without_jit(*arguments: object) -> None:
+    raise RuntimeError(
+        "jagged-tbe's CPU kernels cannot run under NUMBA_DISABLE_JIT=1, because they work on raw addresses. "
+        "Unset it; to step through kernels in a debugger, set NUMBA_ENABLE_CUDASIM=1 and use device='cuda'"
+    )
+
+
 def cached_njit(function: Callable[..., object], shelf: Shelf) -> Dispatcher:
+    if numba.config.DISABLE_JIT:
+        return _refuse_without_jit
     kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, **KERNEL_OPTIONS)(function)
     kernel._cache = _ShelfCache(shelf)
     return kernel

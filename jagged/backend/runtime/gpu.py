@@ -136,7 +136,8 @@ class Gpu(Device):
             self._runtime.setDevice(self._ordinal)  # even if it is the same: a new thread has no context yet
             used: list[object] = [arguments, options]
             _thread.gpu, _thread.used = self, used
-            self._let_go()
+            if self._held:
+                self._let_go()
             if len(self._streams) < 2:
                 self._streams.add(self._cupy.cuda.get_current_stream().ptr)
             try:

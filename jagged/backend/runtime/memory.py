@@ -13,6 +13,16 @@ import numpy as np
 CACHE_LINE = 64
 _MAPPED_FROM = 4 << 20
 _HUGE_PAGE = 2 << 20
+_CGROUP = Path("/sys/fs/cgroup")
+# A container's limit, what it uses, and the cached files among that, in cgroup versions 2 and 1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+)
 # Without it Linux refuses a mapping larger than the machine's memory, even one never touched.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
@@ -38,8 +48,11 @@ def available_memory() -> float:
     with contextlib.suppress(OSError, KeyError):
         fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
         limit = (int(fields["MemAvailable:"]) + int(fields["SwapFree:"])) * 1024
-    with contextlib.suppress(OSError, ValueError):
-        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for cap, used, droppable in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            allowed, taken = (int((_CGROUP / name).read_text()) for name in (cap, used))
+            stat = dict(map(str.split, (_CGROUP / cap).with_name("memory.stat").read_text().splitlines()))
+            limit = min(limit, max(allowed - taken + sum(int(stat[name]) for name in droppable), 0))
     return limit
 
 

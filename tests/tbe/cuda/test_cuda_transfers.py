@@ -169,3 +169,11 @@ def test_many_short_cuda_bags_share_items(monkeypatch, samples):
     monkeypatch.setattr("tbe.cuda.forward._WARPS_TO_FILL", 1)
     ids = {"f": [[i % 4] * (i % 3 > 0) for i in range(samples)]}
     check_lookup(small_bags("cuda"), keyed("cuda", ids), ids)
+
+
+def test_unread_cuda_counts_add_up_over_many_calls(monkeypatch):
+    monkeypatch.setattr("tbe._engine.bounds._MOST_UNREAD", 2)
+    bags, batch = small_bags("cuda", bounds_check="ignore"), keyed("cuda", {"f": [[1, 4, -1]]})
+    for _ in range(7):
+        bags(batch)
+    assert bags.bounds_errors() == 14
