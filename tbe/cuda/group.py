@@ -87,8 +87,7 @@ def _linearize(
                 pairs.scales[4 * place + 2] = weight / np.float32(count)
 
 
-def group_by_row(plan: Plan[Runs], numbering: Numbering, layout: Layout, bags: Bags) -> Runs:
-    """Nothing is read back."""
+def linearize(plan: Plan[Runs], numbering: Numbering, layout: Layout, bags: Bags) -> Pairs:
     device, places, skipped = plan.device, plan.copies * len(bags.ids), numbering.first_keys[-1]
     scaled = plan.scaled or len(bags.weights) > 0 or skipped.bit_length() + layout.size.bit_length() > 63
     shift = (places if scaled else layout.size).bit_length()
@@ -99,7 +98,17 @@ def group_by_row(plan: Plan[Runs], numbering: Numbering, layout: Layout, bags: B
     pairs.keys.fill(skipped << shift)
     items, lanes = len(bags.features) * layout.samples, lanes_for(len(bags.ids) / len(bags.offsets))
     device.launch(_linearize, items, layout.samples, bags, numbering.on_device, pairs, lanes=lanes)
+    return pairs
+
+
+def sort_pairs(pairs: Pairs) -> None:
     pairs.keys.sort()  # equal pairs are interchangeable, so the order of every sum is fixed
+
+
+def group_by_row(plan: Plan[Runs], numbering: Numbering, layout: Layout, bags: Bags) -> Runs:
+    """Nothing is read back."""
+    pairs = linearize(plan, numbering, layout, bags)
+    sort_pairs(pairs)
     return Runs(pairs, numbering)
 
 
