@@ -18,6 +18,7 @@ SECTIONS = [
     "pipeline",
     "jagged_ops",
     "retrieval",
+    "pytorch",
     "encoders",
     "quantized",
     "larger_than_memory",

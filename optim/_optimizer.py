@@ -105,7 +105,7 @@ class Optimizer(PickledByName, metaclass=_Sealing):
             raise AttributeError(f"{type(self).__name__} has no setting {name!r}; it has {list(settings)}")
         trial = copy.copy(self)
         object.__delattr__(trial, "_sealed")
-        setattr(trial, name, value)
+        Optimizer.__setattr__(trial, name, value)  # even if its dataclass is frozen
         trial.check()
         if list(trial.state.items()) != list(self.state.items()):
             raise ValueError(

@@ -5,6 +5,7 @@ import warnings
 from types import FrameType
 
 _PACKAGES = ("jagged", "optim", "tbe")
+_SKIPPED = (*_PACKAGES, "torch")  # PyTorch calls the bridge on the user's behalf
 
 
 def is_ours(module: str | None) -> bool:
@@ -14,6 +15,6 @@ def is_ours(module: str | None) -> bool:
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and is_ours(frame.f_globals.get("__name__")):
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _SKIPPED:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from tbe._engine.calls import (
 from tbe._engine.locks import WriteLock
 from tbe._tables.plan import GroupStep, Step
 from tbe._tables.schema import Schema, listed
-from tbe._tables.store import Contents, Store
+from tbe._tables.store import Contents, Settings, Store
 from tbe._tables.table import Table
 from tbe.cpu.plan import CpuPlan
 from tbe.cuda.plan import CudaPlan
@@ -60,6 +60,13 @@ class Snapshot(NamedTuple):
         return self.stores[name]
 
 
+class Watcher(Protocol):
+    """Shares the tables' memory, as PyTorch's parameters do."""
+
+    def follow(self) -> None:
+        """Agree again on where the tables are."""
+
+
 def _in_order(queue: Context, order: Context, function: Callable[..., Result], *arguments: object) -> Result:
     with queue, order:
         return function(*arguments)
@@ -78,21 +85,26 @@ class Engine:
         self._in_order = functools.partial(_in_order, self._queue, self._order)
         self.bounds = Bounds(self.settings.bounds_check, self._in_order)
         self._output_dtype = dtype_named(self.settings.output_dtype)
+        self.watcher: Callable[[], Watcher | None] = lambda: None  # or a weak reference to one
         self.now = device.call(self._in_order, self.snapshot, contents.stores, contents.step, contents.lags)
 
-    def snapshot(self, stores: Iterable[Store], step: int, lags: Mapping[str, int]) -> Snapshot:
+    def snapshot(
+        self, stores: Iterable[Store], step: int, lags: Mapping[str, int], settings: Settings | None = None
+    ) -> Snapshot:
         by_name, lags = (
             {store.table.name: store for store in stores},
             {name: n for name, n in lags.items() if n},
         )
         schema = Schema.of([store.table for store in by_name.values()], self.pooled)
         plan = (CpuPlan if self.device is CPU else CudaPlan)(
-            schema, by_name, self.device, self.settings, lags
+            schema, by_name, self.device, settings or self.settings, lags
         )
         return Snapshot(by_name, plan, step, lags)
 
     def read(self, reader: Callable[[Contents], Result]) -> Result:
         """Call `reader` while nothing changes the tables. Lookups go on."""
+        if watcher := self.watcher():
+            watcher.follow()
         with self.lock(), contextlib.nullcontext() if self._in_progress.locked() else self._in_progress:
             now = self._in_order(lambda: self.now)
             result = reader(
@@ -107,6 +119,8 @@ class Engine:
 
         `prepare_writes` does all that can fail, adds its writes to the commit, and returns what follows.
         """
+        if watcher := self.watcher():
+            watcher.follow()
         with self.lock():
             if self._in_progress.locked():
                 raise RuntimeError(
@@ -119,6 +133,8 @@ class Engine:
                 finish(commit)
                 if after.plan is not before.plan:
                     self.device.hold(before)
+        if watcher and after.stores is not before.stores:
+            watcher.follow()
 
     # Lookups
 
@@ -212,19 +228,18 @@ class Engine:
             return found
 
     def gradients(
-        self, batch: BatchLike, grad: GradientLike, max_gradient: float | None
-    ) -> dict[str, SparseGradient]:
+        self, batch: BatchLike, grad: GradientLike, max_gradient: float | None,
+        new_rows: Callable[[tuple[int, int]], Array] | None = None,
+    ) -> dict[str, SparseGradient]:  # fmt: skip
         """A step whose tables hold only the batch's rows, and whose rule keeps the gradient."""
         device, keep, limit = self.device, overwriting(), checked_limit(max_gradient)
+        new_rows = new_rows or functools.partial(device.rows, dtype=FLOAT32, zeroed=True)
         with self._queue, self._order:
             call, gradient, limit = self._backward(self.now.plan, batch, grad, limit)
             plan, sources = call.plan, per_id.gradient_sources(call, gradient)
             runs = plan.group_by_row(call.layout, call.bags)
             runs, rows = plan.renumber(runs, functools.partial(self.bounds.settle, call))
-            sums = [
-                device.rows((len(r), s.table.embedding_dim), FLOAT32, zeroed=True)
-                for r, s in zip(rows, plan.stores)
-            ]
+            sums = [new_rows((len(r), s.table.embedding_dim)) for r, s in zip(rows, plan.stores)]
             groups, commit = [], Commit()
             for group, source in zip(plan.updates, sources):
                 how = row_step(device, sums[group.tables.start : group.tables.stop], [], False, keep.program)

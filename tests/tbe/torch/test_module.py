@@ -1,4 +1,4 @@
-"""The module against the same model on `torch.nn.EmbeddingBag`."""
+"""The fused module against the same model on `torch.nn.EmbeddingBag`."""
 
 import copy
 import io
@@ -6,75 +6,25 @@ import io
 import numpy as np
 import pytest
 from support import host, run_python
+from torch_support import (
+    DIM,
+    ROWS,
+    Twin,
+    assert_same_tables,
+    assert_state,
+    loss_of,
+    module,
+    random_batch,
+    snapshot,
+)
 
 import tbe
 from jagged import KeyedJaggedTensor
-from optim import SGD, Adagrad, Adam
+from optim import SGD, Adam, RMSProp
 from tbe import EmbeddingBagCollection, Table
 
 torch = pytest.importorskip("torch")
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
-
-ROWS, DIM = 12, 8
-
-
-@pytest.fixture
-def device(device, request):
-    if device == "cuda" and request.config.getoption("--cuda") == "gpu":
-        pytest.skip("the twin models here are on the CPU")
-    return device
-
-
-def module(device="cpu", optimizer=None, pooling="sum", seed=0, **options):
-    tables = [Table("a", ROWS, DIM), Table("b", ROWS, DIM, pooling=pooling)]
-    optimizer = optimizer or Adagrad(lr=0.1)
-    bags = EmbeddingBagCollection(tables, optimizer=optimizer, device=device, seed=seed, **options)
-    return tbe.torch.EmbeddingBagModule(bags)
-
-
-class Twin(torch.nn.Module):
-    def __init__(self, bags):
-        super().__init__()
-        self.tables = torch.nn.ModuleDict()
-        for table in bags.tables:
-            rows = torch.tensor(host(bags.weights(table)))
-            self.tables[table.name] = torch.nn.EmbeddingBag.from_pretrained(
-                rows, freeze=False, mode=table.pooling, include_last_offset=True
-            )
-
-    def forward(self, batch, weights=None):
-        parts = [None] * 2 if weights is None else weights.split(batch.length_per_key())
-        blocks = [
-            table(torch.tensor(batch[key].values()), torch.tensor(batch[key].offsets()).long(), part)
-            for (key, table), part in zip(self.tables.items(), parts)
-        ]
-        return torch.cat(blocks, 1)
-
-    def step(self):
-        torch.optim.Adagrad(self.parameters(), lr=0.1, eps=1e-8).step()
-
-
-def random_batch(seed, samples=4):
-    rng = np.random.default_rng(seed)
-    lengths = rng.integers(0, 4, 2 * samples)
-    return KeyedJaggedTensor(["a", "b"], rng.integers(0, ROWS, lengths.sum()), lengths=lengths)
-
-
-def loss_of(pooled):
-    return (pooled + torch.linspace(-1, 2, pooled.numel()).reshape(pooled.shape)).square().sum()
-
-
-def assert_same_tables(ours, twin):
-    for name, table in twin.tables.items():
-        np.testing.assert_allclose(host(ours.bags.weights(name)), table.weight.detach(), atol=1e-5)
-
-
-def snapshot(ours):
-    return copy.deepcopy(ours.state_dict())
-
-
-def assert_state(ours, expected):
-    torch.testing.assert_close(ours.state_dict(), expected, rtol=0, atol=0)
 
 
 class Dlrm(torch.nn.Module):
@@ -309,8 +259,8 @@ def test_a_quantized_collection_serves():
 def test_bad_arguments():
     with pytest.raises(TypeError, match="EmbeddingBagCollection, got list"):
         tbe.torch.EmbeddingBagModule([])
-    with pytest.raises(TypeError, match="TorchRec's, got dict"):
-        module()({})
+    with pytest.raises(TypeError, match="TorchRec's, got list"):
+        module()([])
     with pytest.raises(ValueError, match=r"one weight for each .* \(99,\)"):
         module()(random_batch(0), torch.ones(99))
 
@@ -326,3 +276,64 @@ def test_under_torch_compile():
 
 def test_torch_is_imported_on_first_use():
     run_python("import sys, tbe; assert 'torch' not in sys.modules; assert tbe.torch.EmbeddingBagModule")
+
+
+def first_step(ours):
+    before = host(ours.bags.weights("a")).copy()
+    loss_of(ours(random_batch(0))).backward()
+    return np.abs(host(ours.bags.weights("a")) - before).max()
+
+
+def test_another_optimizer_starts_afresh_on_loaded_rows(device):
+    trained = {**module(optimizer=SGD()).state_dict(), "step": torch.tensor(5000)}
+    ours, resumed = (module(device, Adam(lr=0.01), seed=seed) for seed in (1, 2))
+    ours.load_state_dict(trained, strict=False)
+    assert first_step(ours) == pytest.approx(0.01, rel=1e-3)
+    assert (ours.bags.step, ours.state_dict()["a.step"]) == (5001, 1)
+    resumed.load_state_dict(ours.state_dict())
+    assert first_step(ours) == first_step(resumed)
+    assert_state(resumed, ours.state_dict())
+
+    resumed.load_state_dict(module(optimizer=Adam()).state_dict())
+    assert list(resumed.state_dict()) == list(module(optimizer=Adam()).state_dict())
+    assert first_step(resumed) == pytest.approx(0.01, rel=1e-3)
+
+
+def test_part_of_a_rules_state_is_not_loaded():
+    other, ours = module(optimizer=RMSProp()), module(optimizer=Adam(lr=0.01))
+    first_step(other)
+    with pytest.warns(UserWarning, match="only part of the optimizer state"):
+        ours.load_state_dict(other.state_dict(), strict=False)
+    assert first_step(ours) == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_some_features_of_a_dict_of_tensors(device, fused):
+    ours = module(device, fused=fused)
+    twin, ids = Twin(ours.bags), torch.tensor([[1, 2], [2, 7], [0, 0]])
+    pooled = ours({"b": ids, "label": torch.rand(2)}, features=["b"])
+    loss_of(ours.to_dict(pooled, features=["b"])["b"]).backward()
+    loss_of(twin.tables["b"](ids)).backward()
+    if not fused:
+        assert ours.a.weight.grad is None
+        tbe.torch.TableOptimizer(ours).step()
+    twin.step()
+    assert_same_tables(ours, twin)
+    with pytest.raises(ValueError, match="same features"):
+        ours.to_dict(pooled)
+
+
+def test_to_dict_gives_views():
+    ours = module()
+    pooled = ours(random_batch(0))
+    blocks = ours.to_dict(pooled)
+    assert list(blocks) == ["a", "b"] and blocks["b"].requires_grad
+    assert blocks["b"].data_ptr() == pooled[:, DIM:].data_ptr()
+
+
+def test_ids_changed_in_place_are_refused():
+    ours, ids = module(), torch.tensor([1, 2])
+    loss = ours({"a": ids}, features=["a"]).sum()
+    ids += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()

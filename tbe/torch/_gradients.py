@@ -1,0 +1,88 @@
+"""Sparse gradients, as PyTorch holds them and as we do."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagged.backend.devices import CPU, Device
+from jagged.backend.dtypes import FLOAT32, INT64, Array
+from jagged.internal import BatchLike
+from optim import SparseGradient
+from optim.internal import trusted_gradient
+from tbe._engine.calls import GradientLike
+from tbe._engine.engine import Engine
+from tbe.torch._internals import mark_coalesced, rows_and_values
+from tbe.torch._tensors import array_on, to_tensor
+
+
+def sparse_tensor(rows: Tensor, values: Tensor, shape: tuple[int, ...], coalesced: bool) -> Tensor:
+    return torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=coalesced, check_invariants=False)
+
+
+def _borrowed(device: Device, tensor: Tensor) -> Array:
+    """PyTorch resizes the parts of a sparse `.grad`, which `Tensor.numpy` would forbid for good."""
+    if device is CPU and tensor.dtype != torch.bfloat16:
+        return np.from_dlpack(tensor.detach())
+    return array_on(device, tensor.clone() if tensor.is_cpu else tensor)
+
+
+def table_gradients(engine: Engine, batch: BatchLike, grad: GradientLike) -> dict[str, Tensor]:
+    """Sparse tensors in PyTorch's own memory. On the CPU the kernel writes there."""
+    owners: dict[int, Tensor] = {}
+
+    def new_rows(shape: tuple[int, int]) -> Array:
+        array = np.from_dlpack(tensor := torch.empty(shape, dtype=torch.float32, device="cpu"))
+        owners[id(array)] = tensor
+        return array
+
+    found = engine.device.call(
+        engine.gradients, batch, grad, None, new_rows if engine.device is CPU else None
+    )
+    return {
+        name: sparse_tensor(
+            to_tensor(gradient.rows).clone(),
+            owners[id(gradient.values)] if owners else to_tensor(gradient.values).clone(),
+            engine.now.stores[name].weights.shape,
+            coalesced=True,
+        )
+        for name, gradient in found.items()
+    }
+
+
+def to_gradient(grad: Tensor, device: Device) -> SparseGradient:
+    """A dense `.grad`, as a tied output layer or a penalty leaves, steps every row."""
+    if grad.is_sparse and grad.sparse_dim() == 1:
+        return SparseGradient(*(_borrowed(device, part) for part in rows_and_values(grad)))
+    every_row = device.xp.arange(len(grad), dtype=INT64)
+    return trusted_gradient(every_row, device.contiguous(array_on(device, grad), FLOAT32), len(grad))
+
+
+def _coalesced(grad: Tensor) -> Tensor:
+    """Autograd forgets that ours are, and checking takes far less than sorting."""
+    rows = rows_and_values(grad)[0]
+    if grad.is_cpu and grad.sparse_dim() == 1 and (rows[1:] > rows[:-1]).all():
+        return mark_coalesced(grad)
+    return grad.coalesce()
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0,
+    error_if_nonfinite: bool = False, foreach: bool | None = None,
+) -> Tensor:  # fmt: skip
+    """As `torch.nn.utils.clip_grad_norm_`, sparse gradients included. Returns their norm before clipping."""
+    grads = []
+    for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
+        grad = parameter.grad
+        if grad is not None and grad.is_sparse:
+            parameter.grad = _coalesced(grad)  # a row's repeats add up before they are squared
+            grad = rows_and_values(parameter.grad)[1]
+        if grad is not None and grad.numel():
+            grads.append(grad)
+    total = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite, foreach)
+    factor = torch.clamp(float(max_norm) / (total + 1e-6), max=1.0)
+    for grad in grads:
+        grad.mul_(factor.to(grad.device))
+    return total

@@ -1,0 +1,114 @@
+"""The unpooled module against `nn.Embedding`, and the segment operations against autograd."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import host
+from torch_support import DIM, ROWS, loss_of, random_batch, torch
+
+import tbe
+from optim import SGD
+from tbe.torch import (
+    EmbeddingModule,
+    TableOptimizer,
+    segment_dot,
+    segment_repeat,
+    segment_softmax,
+    segment_sum,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def made(device="cpu", fused=True):
+    table = tbe.Table("items", ROWS, DIM, features=["a", "b"], padding_idx=3)
+    ours = EmbeddingModule(
+        tbe.EmbeddingCollection([table], optimizer=SGD(lr=0.1), device=device, seed=0), fused=fused
+    )
+    rows = torch.tensor(host(ours.sequences.weights("items")))
+    rows[3] = 0
+    return ours, torch.nn.Embedding.from_pretrained(rows, freeze=False, padding_idx=3)
+
+
+def assert_same_step(ours, twin):
+    if not ours.fused:
+        TableOptimizer(ours).step()
+    torch.optim.SGD(twin.parameters(), lr=0.1).step()
+    kept = np.arange(ROWS) != 3
+    np.testing.assert_allclose(host(ours.bags.weights("items"))[kept], twin.weight.detach()[kept], atol=1e-5)
+    assert ours.bags.step == 1
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_attention_with_no_padding(device, fused):
+    (ours, twin), history = made(device, fused), random_batch(1)["a"]
+    items, offsets = torch.tensor([5, 1, 3, 5]), history.offsets()
+    rows = ours({"a": history, "b": items})
+    scores = (rows["a"] * segment_repeat(rows["b"], offsets)).sum(1)
+    loss_of(segment_sum(rows["a"], offsets, segment_softmax(scores, offsets))).backward()
+
+    bags = twin(torch.tensor(history.values())).split(history.lengths().tolist())
+    loss_of(torch.stack([(bag @ query).softmax(0) @ bag for bag, query in zip(bags, twin(items))])).backward()
+    assert_same_step(ours, twin)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("features", [None, ["b"]])
+def test_weights_and_an_output_that_reaches_no_loss(device, fused, features):
+    (ours, twin), batch = made(device, fused), random_batch(0)
+    weights, expected = (torch.linspace(-1, 2, len(batch.values()), requires_grad=True) for _ in range(2))
+    rows = ours(batch, weights, features=features)
+    assert list(rows) == (features or ["a", "b"])
+    loss_of(rows["b"].mul_(2)).backward()
+    scaled = twin(torch.tensor(batch.values())) * expected[:, None]
+    loss_of(2 * scaled[batch.length_per_key()[0] :]).backward()
+    torch.testing.assert_close(weights.grad, expected.grad)
+    assert_same_step(ours, twin)
+
+
+def test_a_quantized_collection_serves():
+    (ours, _), batch = made(), random_batch(0)
+    served = EmbeddingModule(tbe.quantize(ours.bags, 8))
+    torch.testing.assert_close(served(batch), ours(batch), atol=0.01, rtol=0)
+    with pytest.raises(TypeError, match="EmbeddingCollection, got EmbeddingBagCollection"):
+        EmbeddingModule(tbe.EmbeddingBagCollection(ours.bags.tables))
+
+
+@given(
+    st.lists(st.integers(0, 3), min_size=1, max_size=3), st.sampled_from([(), (2,), (2, 3)]), st.booleans()
+)
+def test_gradients_of_the_segment_operations(lengths, tail, weighted):
+    torch.manual_seed(0)
+    offsets, count = torch.tensor([0, *np.cumsum(lengths)]), sum(lengths)
+    values, dense, weights = (
+        torch.randn(shape, dtype=torch.float64, requires_grad=True)
+        for shape in [(count, *tail), (len(lengths), *tail), (count, *tail[:-1])]
+    )
+    weights = weights if weighted else None
+    cases = [(segment_sum, values, offsets, weights), (segment_repeat, dense, offsets, weights)]
+    for operation, *inputs in [*cases, (segment_dot, values, offsets, dense)] if tail else cases:
+        assert torch.autograd.gradcheck(operation, inputs, fast_mode=True)
+        assert torch.autograd.gradgradcheck(operation, inputs, fast_mode=True)
+    assert torch.autograd.gradcheck(segment_softmax, (values, offsets), fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_values_with_float32_weights(dtype):
+    values, weights = (
+        torch.ones(3, 2, dtype=dtype, requires_grad=True),
+        torch.full((3,), 0.5, requires_grad=True),
+    )
+    offsets = np.array([0, 1, 3])
+    total = segment_sum(values, offsets, weights)
+    offsets[1] = 3  # too late to matter
+    total.backward(torch.tensor([[1, 2], [4, 8]], dtype=dtype))
+    assert (total.dtype, total.tolist()) == (dtype, [[0.5, 0.5], [1, 1]])
+    assert (values.grad.tolist(), weights.grad.tolist()) == ([[0.5, 1], [2, 4], [2, 4]], [3, 12, 12])
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="values must be a tensor"):
+        segment_sum(np.ones(3), [0, 3])
+    with pytest.raises(ValueError, match="offsets"):
+        segment_softmax(torch.ones(3), [0, 4])
