@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import struct
 
 import numpy as np
 import pytest
@@ -23,18 +22,11 @@ from tbe import (
 )
 
 
-def unpacked(rows, bits, dim, header="<ee"):
-    """Float64 values of rows that hold a scale, a bias, then codes from the low bits up."""
-    values, size = [], struct.calcsize(header)
-    for row in map(bytes, host(rows)):
-        (scale, bias), codes = struct.unpack(header, row[:size]), int.from_bytes(row[size:], "little")
-        values.append([scale * (codes >> bits * j & 2**bits - 1) + bias for j in range(dim)])
-    return np.array(values)
-
-
 def decoded(quantized):
     return {
-        table.name: unpacked(quantized.weights(table), quantized.bits(table), table.embedding_dim)
+        table.name: reference.dequantize(
+            host(quantized.weights(table)), quantized.bits(table), table.embedding_dim
+        )
         for table in quantized.tables
     }
 
@@ -92,7 +84,7 @@ def test_unpooled_lookups_bounds_and_empty_batches(device):
     quantized = tbe.quantize(EmbeddingCollection([table], device=device, bounds_check="ignore"), 4)
     out = quantized(keyed(device, {"f": [[3, 4], [0]]}))["f"].values()
     assert type(quantized) is QuantizedEmbeddingCollection and quantized.bounds_errors() == 1
-    assert_close(out, decoded(quantized)["f"][[3, 0, 0]] * [[1], [0], [1]])
+    assert_close(out, reference.unpooled_lookup([table], decoded(quantized), {"f": [[3, 4], [0]]})["f"])
     strict = tbe.quantize(EmbeddingBagCollection([table], device=device), 4)
     assert pooled(strict, keyed(device, {"f": []})).shape == (0, 6)
     with pytest.raises(IndexError, match="id 4 is outside"):
@@ -160,7 +152,9 @@ def test_float32_parameters_import_and_save_without_loss(device, dim, tmp_path):
     loaded = tbe.load(tmp_path / "q", device=device)
     np.testing.assert_array_equal(loaded.export("f", "fused"), rows)
     assert_close(
-        pooled(loaded, keyed(device, {"f": [[0], [1]]})), unpacked(np.roll(rows, 8, 1), 8, dim, "<ff"), 1e-7
+        pooled(loaded, keyed(device, {"f": [[0], [1]]})),
+        reference.dequantize(np.roll(rows, 8, 1), 8, dim, "float32"),
+        1e-7,
     )
     with pytest.raises(ValueError, match=r"table 'f', row 1: scale is 1e\+06.*float16"):
         loaded.export("f", "intnbit")

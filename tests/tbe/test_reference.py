@@ -23,6 +23,14 @@ def test_lookups(options, bags, weights, expected):
     )
 
 
+def test_each_feature_pools_in_its_own_way_or_not_at_all():
+    tables, batch = [Table("f", 4, 2, features={"x": "mean", "y": "sum"})], {"x": [[1, 2]], "y": [[1, 2]]}
+    assert reference.lookup(tables, {"f": SMALL}, batch).tolist() == [[3, 4, 6, 8]]
+    assert reference.scores(tables, {"f": SMALL}, batch, {"y": np.array([[1, -2]])}) == {"y": [[-4, -6]]}
+    rows = reference.unpooled_lookup(tables, {"f": SMALL}, batch, {"x": [[1, 2]]}, features=["x"])
+    assert {key: block.tolist() for key, block in rows.items()} == {"x": [[2, 3], [8, 10]]}
+
+
 @pytest.mark.parametrize("pooling", ["sum", "mean", "max"])
 def test_gradients_are_the_derivatives_of_the_lookup(pooling):
     rng = np.random.default_rng(0)

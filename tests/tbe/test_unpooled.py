@@ -6,7 +6,6 @@ from support import host, on
 from table_support import (
     SMALL,
     assert_close,
-    flat,
     keyed,
     normal,
     ones,
@@ -22,50 +21,36 @@ from optim import SGD, RowwiseAdagrad
 from tbe import EmbeddingCollection, Table, reference
 
 TABLES = [
-    random_table("t", 6, 20, features=["a", "b"], padding_idx=2),
+    random_table("t", 6, 20, features={"a": "sum", "b": "mean"}, padding_idx=2),
     random_table("c", 4, 3, pooling="mean"),
 ]
 IDS = {"c": [[3], [], [0, 3]], "unused": [[99], [], []], "b": [[], [1, 9], []], "a": [[1, 2, 5], [], [1]]}
 
 
-def one_per_bag(lists, feature):
-    return lists and {feature: [[value] for value in flat({feature: lists[feature]})]}
-
-
-@pytest.mark.parametrize("made_on_host", [False, True])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_lookup_and_update_agree_with_the_reference(device, weighted, made_on_host):
+@pytest.mark.parametrize("features", [None, ["c", "b"]], ids=["all", "some"])
+@pytest.mark.parametrize(("weighted", "made_on_host"), [(False, False), (True, False), (True, True)])
+def test_lookup_and_update_agree_with_the_reference(device, weighted, made_on_host, features):
     rng, optimizer = np.random.default_rng(0), RowwiseAdagrad(lr=0.1)
     rows = EmbeddingCollection(TABLES, optimizer=optimizer, bounds_check="ignore", device=device)
-    weights = random_weights(rng, IDS) if weighted else None
-    batch, expected, grads = keyed("cpu" if made_on_host else device, IDS, weights), weights_of(rows), {}
-    out = rows(batch)
-    assert list(out) == ["a", "b", "c"]
-    for table in TABLES:
-        total = {}
-        for feature in table.features:
-            alone = [
-                Table(
-                    table.name,
-                    table.num_embeddings,
-                    table.embedding_dim,
-                    features=[feature],
-                    padding_idx=table.padding_idx,
-                )
-            ]
-            ids, scales = one_per_bag(IDS, feature), one_per_bag(weights, feature)
-            assert isinstance(out[feature], JaggedTensor)
-            assert host(out[feature].lengths()).tolist() == [len(bag) for bag in IDS[feature]]
-            assert_close(out[feature].values(), reference.lookup(alone, expected, ids, scales))
-            grads[feature] = normal(rng, *out[feature].values().shape)
-            for row, g in reference.gradients(alone, expected, ids, grads[feature], scales)[
-                table.name
-            ].items():
-                total[row] = total.get(row, 0) + g
-        reference.update(optimizer, 1, expected[table.name], state_of(rows, table.name), total)
+    ids = IDS if features is None else {feature: IDS[feature] for feature in features}
+    weights = random_weights(rng, ids) if weighted else None
+    batch, tables = keyed("cpu" if made_on_host else device, ids, weights), weights_of(rows)
+    out, expected = (
+        rows(batch, features=features),
+        reference.unpooled_lookup(TABLES, tables, ids, weights, features),
+    )
+    assert list(out) == list(expected) == (["a", "b", "c"] if features is None else ["b", "c"])
+    for feature, found in out.items():
+        assert isinstance(found, JaggedTensor)
+        assert host(found.lengths()).tolist() == [len(bag) for bag in IDS[feature]]
+        assert_close(found.values(), expected[feature])
+
+    grads = {feature: normal(rng, *array.shape) for feature, array in expected.items()}
+    for name, gradient in reference.unpooled_gradients(TABLES, tables, ids, grads, weights).items():
+        reference.update(optimizer, 1, tables[name], state_of(rows, name), gradient)
     rows.update(batch, {feature: on(device, grad) for feature, grad in grads.items()})
     assert rows.step == 1
-    for name, weight in expected.items():
+    for name, weight in tables.items():
         assert_close(rows.weights(name), weight)
 
 
