@@ -27,7 +27,7 @@ TYPICAL = 3.5  # stars; the model works with differences from this
 
 
 def features(ratings: "DataFrame", train: np.ndarray) -> tuple[KeyedJaggedTensor, list[Table]]:
-    """One sample per row of `ratings`, in which each user's are in order of time; and the tables they need."""
+    """One sample per row of `ratings`, each user's in order of time; and the tables they need."""
     user, movie, stars = (ratings[name].to_numpy() for name in ("userId", "movieId", "rating"))
     genres, row = ratings["genres"].str.split("|"), np.arange(len(ratings))
     user_rows, movie_rows, genre_rows = (Vocabulary(ids[train]) for ids in (user, movie, genres))

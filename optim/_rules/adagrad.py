@@ -1,4 +1,4 @@
-"""Adagrad (Duchi, Hazan and Singer 2011)."""
+"""Adagrad, by element and by row."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -18,6 +18,15 @@ class Adagrad(Optimizer):
         w = w - lr * g / (sqrt(s) + eps)
 
     State: "sum", per element.
+
+    Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic Optimization",
+    2011.
+
+    >>> import numpy as np
+    >>> w, optimizer = np.float32([[3, 4]]), Adagrad(lr=0.5)
+    >>> optimizer.apply(w, optimizer.init(w), [[1, -2]])
+    >>> w.round(3)
+    array([[2.5, 4.5]], dtype=float32)
     """
 
     lr: float = 0.01
@@ -46,6 +55,16 @@ class RowwiseAdagrad(Optimizer):
         w = w - lr * g / (sqrt(s) + eps)
 
     A row that ends longer than `max_norm` is scaled back to it. State: "sum", per row.
+
+    Adagrad is from Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic
+    Optimization", 2011. The row-wise form is in Mudigere et al., "Software-Hardware Co-design for Fast and
+    Scalable Training of Deep Learning Recommendation Models", 2022.
+
+    >>> import numpy as np
+    >>> w, optimizer = np.float32([[3, 4]]), RowwiseAdagrad(lr=0.5)
+    >>> optimizer.apply(w, optimizer.init(w), [[1, -2]])
+    >>> w.round(3)
+    array([[2.684, 4.632]], dtype=float32)
     """
 
     lr: float = 0.01

@@ -1,4 +1,4 @@
-"""Adam (Kingma and Ba 2015), with decoupled decay (Loshchilov and Hutter 2019)."""
+"""Adam, with decoupled decay."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -54,6 +54,15 @@ class Adam(Moments):
 
     With `rowwise_bias_correction`, t is the number of updates that the row itself has had.
     State: "m" and "v", per element; that number is "count", per row.
+
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015. The decay is from Loshchilov and
+    Hutter, "Decoupled Weight Decay Regularization", 2019.
+
+    >>> import numpy as np
+    >>> w, optimizer = np.float32([[3, 4]]), Adam(lr=0.5)
+    >>> optimizer.apply(w, optimizer.init(w), [[1, -2]])
+    >>> w.round(3)
+    array([[2.5, 4.5]], dtype=float32)
     """
 
     _: KW_ONLY
@@ -79,7 +88,23 @@ class Adam(Moments):
 
 @dataclass
 class PartialRowwiseAdam(Moments):
-    """`Adam` with mean(g**2) in place of g**2. State: "m", per element, and "v", per row."""
+    """`Adam` with one second moment per row, as in FBGEMM, which halves its state.
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * mean(g**2)
+        r = m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * w
+        w = w - lr * r
+
+    State: "m", per element, and "v", per row.
+
+    It varies Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
+
+    >>> import numpy as np
+    >>> w, optimizer = np.float32([[3, 4]]), PartialRowwiseAdam(lr=0.5)
+    >>> optimizer.apply(w, optimizer.init(w), [[1, -2]])
+    >>> w.round(3)
+    array([[2.684, 4.632]], dtype=float32)
+    """
 
     state = {"m": PER_ELEMENT, "v": PER_ROW}
 

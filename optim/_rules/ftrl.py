@@ -1,4 +1,4 @@
-"""FTRL-Proximal (McMahan et al. 2013, algorithm 1)."""
+"""FTRL-Proximal."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -19,6 +19,14 @@ class FTRL(Optimizer):
         w = 0 if abs(z) <= l1, else (sign(z) * l1 - z) / ((beta + sqrt(n)) / lr + l2)
 
     A step with lr = 0 changes nothing. State: "z" and "n", per element.
+
+    McMahan et al., "Ad Click Prediction: a View from the Trenches", 2013, algorithm 1.
+
+    >>> import numpy as np
+    >>> w, optimizer = np.float32([[3, 4]]), FTRL(lr=1, l1=3)
+    >>> optimizer.apply(w, optimizer.init(w), [[1, -2]])
+    >>> w.round(3)
+    array([[0.   , 2.333]], dtype=float32)
     """
 
     lr: float = 0.01

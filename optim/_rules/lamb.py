@@ -1,4 +1,4 @@
-"""LAMB (You et al. 2020), with each row as a layer."""
+"""LAMB, with each row as a layer."""
 
 from dataclasses import dataclass
 
@@ -16,9 +16,20 @@ def _trust(w: Row, r: Row) -> Row:
 class LAMB(Moments):
     """`Adam`'s direction r, scaled to the length of the row.
 
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        r = m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * w
         w = w - lr * norm(w) / norm(r) * r
 
     The ratio is 1 when either norm is 0. State: "m" and "v", per element.
+
+    You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", 2020.
+
+    >>> import numpy as np
+    >>> w, optimizer = np.float32([[3, 4]]), LAMB(lr=0.1)
+    >>> optimizer.apply(w, optimizer.init(w), [[1, -2]])
+    >>> w.round(3)
+    array([[2.646, 4.354]], dtype=float32)
     """
 
     state = {"m": PER_ELEMENT, "v": PER_ELEMENT}
@@ -30,7 +41,23 @@ class LAMB(Moments):
 
 @dataclass
 class PartialRowwiseLAMB(Moments):
-    """`LAMB` with mean(g**2) in place of g**2. State: "m", per element, and "v", per row."""
+    """`LAMB` with one second moment per row, as in FBGEMM.
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * mean(g**2)
+        r = m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * w
+        w = w - lr * norm(w) / norm(r) * r
+
+    The ratio is 1 when either norm is 0. State: "m", per element, and "v", per row.
+
+    It varies You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", 2020.
+
+    >>> import numpy as np
+    >>> w, optimizer = np.float32([[3, 4]]), PartialRowwiseLAMB(lr=0.1)
+    >>> optimizer.apply(w, optimizer.init(w), [[1, -2]])
+    >>> w.round(3)
+    array([[2.776, 4.447]], dtype=float32)
+    """
 
     state = {"m": PER_ELEMENT, "v": PER_ROW}
 

@@ -1,4 +1,4 @@
-"""LARS (You, Gitman and Ginsburg 2017), with each row as a layer."""
+"""LARS, with each row as a layer."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -18,6 +18,14 @@ class LARS(Optimizer):
         w = w - m
 
     `trust` is 1 when either norm is 0. State: "momentum", per element.
+
+    You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", 2017.
+
+    >>> import numpy as np
+    >>> w, optimizer = np.float32([[3, 4]]), LARS(lr=1, eta=0.1)
+    >>> optimizer.apply(w, optimizer.init(w), [[1, -2]])
+    >>> w.round(3)
+    array([[2.776, 4.447]], dtype=float32)
     """
 
     lr: float = 0.01

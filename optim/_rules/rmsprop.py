@@ -1,4 +1,4 @@
-"""RMSProp (Tieleman and Hinton 2012)."""
+"""RMSProp."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -18,6 +18,14 @@ class RMSProp(Optimizer):
         w = w - lr * g / (sqrt(v) + eps)
 
     State: "v", per element.
+
+    Tieleman and Hinton, "Neural Networks for Machine Learning", lecture 6.5, 2012.
+
+    >>> import numpy as np
+    >>> w, optimizer = np.float32([[3, 4]]), RMSProp(lr=0.05)
+    >>> optimizer.apply(w, optimizer.init(w), [[1, -2]])
+    >>> w.round(3)
+    array([[2.5, 4.5]], dtype=float32)
     """
 
     lr: float = 0.01

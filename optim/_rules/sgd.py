@@ -11,13 +11,21 @@ from optim.rowmath import Row
 
 @dataclass
 class SGD(Optimizer):
-    """Gradient descent, with PyTorch's momentum (Polyak 1964).
+    """Gradient descent, with PyTorch's momentum.
 
         g = g + weight_decay * w
         m = momentum * m + g
         w = w - lr * m
 
     State: "momentum", per element; none when `momentum` is 0.
+
+    Polyak, "Some methods of speeding up the convergence of iteration methods", 1964.
+
+    >>> import numpy as np
+    >>> w, optimizer = np.float32([[3, 4]]), SGD(lr=0.5)
+    >>> optimizer.apply(w, optimizer.init(w), [[1, -2]])
+    >>> w.round(3)
+    array([[2.5, 5. ]], dtype=float32)
     """
 
     lr: float = 0.01
