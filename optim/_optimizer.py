@@ -10,14 +10,12 @@ from types import MemberDescriptorType
 from typing import Any
 
 import optim._standalone as _standalone
-from jagged.backend.devices import follows_data
+from jagged.backend.devices import CPU, follows_data
 from jagged.backend.dtypes import Array
 from jagged.pickling import PickledByName
 from optim._compiler.state import State, StateKind
 from optim._sparse_gradient import SparseGradient
-from optim._standalone import Gradient
-
-Params = Array | Mapping[str, Array]
+from optim._standalone import Gradient, Params
 
 # Attributes of a class that count as settings. The last is an entry of `__slots__`.
 _SETTING_TYPES = numbers.Real | str | tuple | None | MemberDescriptorType
@@ -78,6 +76,7 @@ class Optimizer(PickledByName, metaclass=_Sealing):
     """
 
     __slots__ = ("_sealed",)  # kept out of vars(), which holds the settings alone
+    _device = CPU  # it holds no arrays
 
     state: Any = {}
     rule: Callable[..., Any]

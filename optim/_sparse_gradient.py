@@ -27,6 +27,19 @@ def _sum_repeats(
             out[item, column] += values[order[position], column]
 
 
+@item_kernel
+def _merge(
+    item: int, lane: int, lanes: int, left: Array, right: Array, order: Array, starts: Array, out: Array
+) -> None:
+    """A run is a row of `left`, a row of `right`, or one of each. `order` counts on from one to the other."""
+    first, last = int(order[starts[item]]), int(order[starts[item + 1] - 1])
+    total, row = out[item], left[first] if first < len(left) else right[first - len(left)]
+    other = row if first == last else right[last - len(left)]
+    for i in range((len(total) - lane + lanes - 1) // lanes):
+        column = lane + i * lanes
+        total[column] = row[column] if first == last else row[column] + other[column]
+
+
 def _runs(device: Device, ids: Array) -> tuple[Array, Array, Array, int | None]:
     """The distinct ids, the order that groups them, where each group starts, and a count above them all."""
     xp = device.xp
@@ -104,10 +117,14 @@ class SparseGradient(PickledByName):
             raise ValueError(
                 f"cannot add gradients of dims {self.values.shape[1]} and {other.values.shape[1]}"
             )
-        xp = common_device(left=self.values, right=other.values).xp
-        return SparseGradient(
-            xp.concatenate([self.rows, other.rows]), xp.concatenate([self.values, other.values])
-        )
+        device, dim = common_device(left=self.values, right=other.values), self.values.shape[1]
+        if not len(self.rows) + len(other.rows):
+            return self * 1
+        rows, order, starts, below = _runs(device, device.xp.concatenate([self.rows, other.rows]))
+        sums = device.rows((len(rows), dim), FLOAT32)
+        arguments = (self.values, other.values, order, starts, sums)
+        device.launch(_merge, len(rows), *arguments, lanes=lanes_for(dim), work=2 * sums.nbytes)
+        return trusted_gradient(rows, sums, below)
 
     @follows_data
     def __mul__(self, factor: float) -> "SparseGradient":

@@ -1,7 +1,7 @@
 """`Optimizer.init` and `Optimizer.apply`: steps of arrays that the caller owns."""
 
+import itertools
 import math
-import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,12 +11,16 @@ from jagged.backend.devices import CPU, common_device, device_of
 from jagged.backend.dtypes import FLOAT32, MAX_DIM, ROW_ITEMSIZES, Array, is_real, is_row_dtype
 from jagged.backend.runtime.commit import Commit
 from jagged.internal import ArrayLike, as_array
-from optim._compiler.state import State, zero_state
-from optim._compiler.tracing import HasRule, trace
+from optim._compiler.state import State, StateKind, zero_state
+from optim._compiler.tracing import HasRule, is_built_in, trace
+from optim._pack import MAX_ELEMENTS, Pack
 from optim._sparse_gradient import SparseGradient, check_fits
 from optim._step import Target, Written, spans_of
 
+Params = Array | Mapping[str, Array]
 Gradient = SparseGradient | ArrayLike
+Layout = Mapping[str, StateKind]
+Part = tuple[str, Array, State, Gradient]  # an array's name in messages, the array, its state and gradient
 
 _FLAT_DIM = 64  # a rule that treats all elements alike runs on rows of this many, whatever the array's shape
 
@@ -36,95 +40,159 @@ def _check_in_place(array: Array, name: str, is_state: bool = False) -> None:
         raise ValueError(f"{name} is read-only, so it cannot be updated in place")
 
 
-def init(optimizer: HasRule, params: Array, name: str = "weight") -> State:
+def init(optimizer: HasRule, params: Params, name: str = "weight") -> State:
     if isinstance(params, Mapping):
         return State({key: init(optimizer, array, f"params[{key!r}]") for key, array in params.items()})
     _check_in_place(params, name)
     return State(zero_state(optimizer.state, params.shape, device_of(params)))
 
 
-class _Checked(NamedTuple):
+class _Checked:
     """An array and its state, found fit to be stepped. It is kept with the state, since checks take time."""
 
-    arrays: tuple[Array, ...]
-    facts: list[object]  # what can change about them
-    targets: dict[int, Target]  # by the length of a row
-    spans: list[tuple[int, int]]
+    def __init__(self, layout: Layout, arrays: list[Array], name: str) -> None:
+        weight = arrays[0]
+        _check_in_place(weight, name)
+        for (key, kind), array in zip(layout.items(), arrays[1:]):
+            _check_in_place(array, f"state {key!r} of {name}", is_state=True)
+            common_device(weight=weight, state=array)
+            if array.shape != (shape := kind.shape(*weight.shape)):
+                raise ValueError(f"state {key!r} of {name} must have shape {shape}, got {array.shape}")
+        self.layout, self.arrays, self.facts = dict(layout), arrays, _facts(arrays)
+        self.device, self.dim = device_of(weight), weight.shape[-1] if weight.ndim else 1
+        self.spans = spans_of(self.device, arrays)
+        # So that arrays of many shapes share a few kernels.
+        flat = math.gcd(weight.size, _FLAT_DIM)
+        self.flat_dim = flat if flat >= min(self.dim, 8) or self.dim > MAX_DIM else self.dim
+        self._targets: dict[int, Target] = {}
+
+    def target(self, dim: int, name: str) -> Target:
+        """The array and its state, as rows of `dim` elements."""
+        if dim not in self._targets:
+            if dim > MAX_DIM:
+                raise ValueError(f"{name} has rows of {dim} elements, and this step takes at most {MAX_DIM}")
+            weight, *state = self.arrays
+            shapes = [kind.shape(-1, dim) for kind in self.layout.values()]
+            self._targets[dim] = Target(
+                weight.reshape(-1, dim), [a.reshape(s) for a, s in zip(state, shapes)]
+            )
+        return self._targets[dim]
 
 
-def _facts(optimizer: HasRule, arrays: tuple[Array, ...]) -> list[object]:
-    return [
-        optimizer.state,
-        *[(array.shape, array.dtype, getattr(array.flags, "num", 0)) for array in arrays],
-    ]
+def _facts(arrays: list[Array]) -> list[object]:
+    """What can change about NumPy's arrays."""
+    return [(id(a), a.shape, a.dtype, a.flags.num) if isinstance(a, np.ndarray) else id(a) for a in arrays]
 
 
-def _checked(optimizer: HasRule, weight: Array, state: object, name: str) -> _Checked:
+def _checked(optimizer: HasRule, layout: Layout, weight: Array, state: State, name: str) -> _Checked:
     if not isinstance(state, State):
         raise TypeError(f"state must come from optimizer.init, got {type(state).__name__}")
-    layout, known = optimizer.state, state._prepared
     if state.keys() != layout.keys():
         raise ValueError(f"{type(optimizer).__name__} keeps the state {list(layout)}, got {list(state)}")
-    arrays = (weight, *[state[key] for key in layout])
-    same = isinstance(known, _Checked) and all(map(operator.is_, known.arrays, arrays))
-    if isinstance(known, _Checked) and same and known.facts == _facts(optimizer, arrays):
-        return known
-    _check_in_place(weight, name)
-    for key, kind in layout.items():
-        _check_in_place(state[key], f"state {key!r}", is_state=True)
-        common_device(weight=weight, state=state[key])
-        if state[key].shape != (shape := kind.shape(*weight.shape)):
-            raise ValueError(f"state {key!r} must have shape {shape}, got {state[key].shape}")
-    state._prepared = known = _Checked(
-        arrays, _facts(optimizer, arrays), {}, spans_of(device_of(weight), arrays)
-    )
+    arrays, known = [weight, *map(state.__getitem__, layout)], state._prepared
+    if not (isinstance(known, _Checked) and known.facts == _facts(arrays) and known.layout == layout):
+        known = state._prepared = _Checked(layout, arrays, name)
     return known
 
 
-def _dense(gradient: object, weight: Array, name: str) -> Array:
-    array = as_array(gradient, f"the gradient of {name}")  # type: ignore[arg-type]
-    if not is_real(array.dtype):
+def _dense(gradient: ArrayLike, checked: _Checked, name: str) -> Array:
+    weight, array = checked.arrays[0], as_array(gradient, f"the gradient of {name}")
+    if array.dtype != FLOAT32 and not is_real(array.dtype):
         raise TypeError(
             f"the gradient of {name} must be a SparseGradient or real numbers, got {type(gradient).__name__}"
         )
     if array.shape != weight.shape:
         raise ValueError(f"the gradient of {name} must have its shape {weight.shape}, got {array.shape}")
-    if (device := device_of(weight)) is not device_of(array):
-        common_device(weight=weight, gradient=array)
-    return device.contiguous(array, FLOAT32)
+    if device_of(array) is not checked.device:
+        common_device(**{name: weight, "its gradient": array})
+    return checked.device.contiguous(array, FLOAT32)
 
 
-def _add_step(
-    commit: Commit, optimizer: HasRule, checked: _Checked, t: int, gradient: object, name: str,
-    written: Written,
-) -> None:  # fmt: skip
-    weight, *state = checked.arrays
-    if isinstance(gradient, SparseGradient):
-        if weight.ndim != 2:
-            raise ValueError(f"{name} must be (rows, dim) to take a SparseGradient, got shape {weight.shape}")
-        check_fits(gradient, weight, name)
-        ids, values = gradient.rows, gradient.values
-    else:
-        ids, values = None, _dense(gradient, weight, name)
-    if not weight.size:
-        return
-    dim = weight.shape[-1] if weight.ndim else 1
-    rule = trace(optimizer, t, dim)
-    if ids is None and rule.program.is_element_wise:  # so arrays of many shapes share a few kernels
-        flat = math.gcd(weight.size, _FLAT_DIM)
-        dim = flat if flat >= min(dim, 8) or dim > MAX_DIM else dim
-    if dim > MAX_DIM:
-        raise ValueError(f"{name} has rows of {dim} elements, and this step takes at most {MAX_DIM}")
-    if dim not in checked.targets:
-        shaped = [
-            array.reshape((-1, dim) if wide else -1) for array, wide in zip(state, rule.program.per_element)
-        ]
-        checked.targets[dim] = Target(weight.reshape(-1, dim), shaped)
-    target = checked.targets[dim]
-    target.step(commit, rule, t, ids, written.apart(target.device, values))
+def _check_all(optimizer: HasRule, state: State, parts: list[Part]) -> tuple[dict[str, _Checked], Written]:
+    layout = optimizer.state
+    arrays = {name: _checked(optimizer, layout, weight, own, name) for name, weight, own, _ in parts}
+    state._device = CPU if {checked.device for checked in arrays.values()} == {CPU} else None
+    written = Written([span for checked in arrays.values() for span in checked.spans])
+    if len(arrays) > 1 and written.overlap():
+        for (first, one), (second, other) in itertools.combinations(arrays.items(), 2):
+            if Written(one.spans + other.spans).overlap():
+                raise ValueError(
+                    f"{first} and {second} share memory, which would be stepped twice; "
+                    "list it once, with the sum of its gradients"
+                )
+    return arrays, written
 
 
-def apply(optimizer: HasRule, params: Array, state: State | None, grads: object) -> None:
+class _Packed(NamedTuple):
+    """A step of a dict that has passed every check. Another with the same facts needs none."""
+
+    facts: list[object]
+    arrays: dict[str, _Checked]  # kept alive, since the facts hold their ids
+    pack: Pack
+
+
+def _step_facts(params: Mapping[str, Array], state: State, grads: Mapping[str, Array]) -> list[object]:
+    """All that the checks of a dense step depend on; nothing unless every array is at the same step."""
+    facts: list[object] = []
+    arrays: list[Array] = []
+    for key, gradient in grads.items():
+        own, weight = state[key], params[key]
+        if not (type(own) is State and own.step == state.step and hasattr(weight, "flags")):
+            return []
+        if type(gradient) is not type(weight) or gradient.dtype != FLOAT32 or gradient.shape != weight.shape:
+            return []
+        facts += key, *own
+        arrays += weight, *own.values()
+    return facts + _facts(arrays)
+
+
+def _named(params: Mapping[str, Array], state: State, grads: Mapping[str, Gradient]) -> list[Part]:
+    return [(f"params[{key!r}]", params[key], state[key], gradient) for key, gradient in grads.items()]
+
+
+def _add_packed_step(
+    commit: Commit, optimizer: HasRule, params: Mapping[str, Array], state: State, grads: Mapping[str, Array]
+) -> bool:
+    """Step small float32 arrays together, if their rule allows it; and say whether it did."""
+    if not is_built_in(optimizer) or not (facts := _step_facts(params, state, grads)):
+        return False
+    t, layout, known = state.step + 1, optimizer.state, state._prepared
+    if not (rule := trace(optimizer, t, _FLAT_DIM)).program.is_element_wise:
+        return False
+    facts += layout
+    if not (isinstance(known, _Packed) and known.facts == facts and known.pack.program == rule.program):
+        weights = [params[key] for key in grads]
+        devices, dtypes = set(map(device_of, weights)), {weight.dtype for weight in weights}
+        if len(devices) > 1 or dtypes != {FLOAT32} or sum(weight.size for weight in weights) > MAX_ELEMENTS:
+            return False
+        arrays, _ = _check_all(optimizer, state, _named(params, state, grads))
+        pack = Pack(devices.pop(), [checked.arrays for checked in arrays.values()], rule.program)
+        known = state._prepared = _Packed(facts, arrays, pack)
+    for key in grads:
+        commit.add(setattr, state[key], "step", t)
+    known.pack.step(commit, rule, t, list(grads.values()))
+    return True
+
+
+def _add_steps(commit: Commit, optimizer: HasRule, state: State, parts: list[Part]) -> None:
+    arrays, written = _check_all(optimizer, state, parts)
+    for name, weight, own, gradient in parts:
+        checked, t = arrays[name], own.step + 1
+        commit.add(setattr, own, "step", t)
+        if isinstance(gradient, SparseGradient):
+            if weight.ndim != 2:
+                raise ValueError(f"{name} must be (rows, dim) to take a SparseGradient, got {weight.shape}")
+            check_fits(gradient, weight, name)
+            ids, values = gradient.rows, gradient.values
+        else:
+            ids, values = None, _dense(gradient, checked, name)
+        if weight.size:
+            rule = trace(optimizer, t, checked.dim)
+            dim = checked.flat_dim if ids is None and rule.program.is_element_wise else checked.dim
+            checked.target(dim, name).step(commit, rule, t, ids, written.apart(checked.device, values))
+
+
+def apply(optimizer: HasRule, params: Params, state: State, grads: Gradient | Mapping[str, Gradient]) -> None:
     commit = Commit()
     if isinstance(params, Mapping):
         if not isinstance(grads, Mapping):
@@ -132,14 +200,10 @@ def apply(optimizer: HasRule, params: Array, state: State | None, grads: object)
         if not isinstance(state, State) or state.keys() != params.keys():
             raise ValueError(f"state must come from optimizer.init of a dict with the keys {list(params)}")
         if unknown := grads.keys() - params.keys():
-            raise KeyError(f"grads has {sorted(unknown)}, which params does not; it has {list(params)}")
+            raise KeyError(f"grads has {list(unknown)}, which params does not; it has {list(params)}")
         commit.add(setattr, state, "step", state.step + 1)
-        parts = [(params[key], state[key], gradient, f"params[{key!r}]") for key, gradient in grads.items()]
+        if not _add_packed_step(commit, optimizer, params, state, grads):  # type: ignore[arg-type]
+            _add_steps(commit, optimizer, state, _named(params, state, grads))
     else:
-        parts = [(params, state, grads, "weight")]
-    checked = [_checked(optimizer, weight, own, name) for weight, own, _, name in parts]
-    written = Written([span for found in checked for span in found.spans])
-    for found, (_, own, gradient, name) in zip(checked, parts):
-        commit.add(setattr, own, "step", own.step + 1)
-        _add_step(commit, optimizer, found, own.step + 1, gradient, name, written)
+        _add_steps(commit, optimizer, state, [("weight", params, state, grads)])  # type: ignore[list-item]
     commit.run()

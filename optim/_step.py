@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -52,6 +53,10 @@ class Written:
 
     def __init__(self, spans: Iterable[tuple[int, int]]) -> None:
         self._spans = sorted(spans)
+
+    def overlap(self) -> bool:
+        """Whether any memory would be written twice."""
+        return any(first[1] > second[0] for first, second in itertools.pairwise(self._spans))
 
     def apart(self, device: Device, gradient: Array) -> Array:
         """`gradient`; or a copy if it lies here, since later rows would read what earlier ones wrote."""

@@ -119,6 +119,8 @@ def follows_data(function: Callable[Arguments, Result]) -> Callable[Arguments, R
             kind = type(value)
             if kind in _ON_HOST or getattr(value, "_device", None) is CPU:
                 continue
+            if kind is dict and _ON_HOST.issuperset(map(type, value.values())):  # type: ignore[attr-defined]
+                continue
             if kind is not list or (value and type(value[0]) not in _DATA):  # type: ignore[index]
                 return _call_where_the_data_is(function, arguments, options)
         return function(*arguments, **options)

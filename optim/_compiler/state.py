@@ -33,9 +33,10 @@ class State(PickledByName, dict[str, Any]):
 
     step = 0  # the count of steps so far
     _prepared: object = None  # what `apply` worked out about the arrays
+    _device: Device | None = None  # the CPU if the last step ran there, which saves searching for a GPU
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_prepared"}
+        return {name: value for name, value in vars(self).items() if name not in ("_prepared", "_device")}
 
 
 def zero_state(layout: Mapping[str, StateKind], shape: tuple[int, ...], device: Device) -> dict[str, Array]:
