@@ -17,6 +17,7 @@ SECTIONS = [
     "sweeps",
     "pipeline",
     "jagged_ops",
+    "models",
     "retrieval",
     "pytorch",
     "encoders",

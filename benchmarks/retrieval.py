@@ -28,9 +28,10 @@ def slow_race(contenders: dict[str, Callable[[], object]], rounds: int = 3) -> d
             while time.perf_counter() - start < 0.05:  # wakes the contender's threads
                 call()
                 calls += 1
-            start = time.perf_counter()
-            for _ in range(calls):
-                call()
+            if time.perf_counter() - start < 0.1:  # or else waking was a negligible part of it
+                start = time.perf_counter()
+                for _ in range(calls):
+                    call()
             times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(values) for name, values in times.items()}
 
@@ -55,8 +56,9 @@ def top_k_row(count: int, dim: int, k: int) -> list[str]:
         "implicit, serial BLAS": implicit_with_serial_blas,
         "faiss": lambda: index.search(queries, k)[0],
     }
-    for call in contenders.values():
-        np.testing.assert_allclose(call(), contenders["ours"](), rtol=1e-5)
+    scores, *others = (call() for call in contenders.values())
+    for found in others:
+        np.testing.assert_allclose(found, scores, rtol=1e-5)
     tracemalloc.start()
     contenders["ours"]()
     _, peak = tracemalloc.get_traced_memory()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import host, on
 from table_support import (
     assert_close,
+    flat,
     keyed,
     normal,
     ones,
@@ -22,7 +23,7 @@ from table_support import (
 )
 
 import tbe
-from jagged import JaggedTensor
+from jagged import JaggedTensor, KeyedJaggedTensor
 from optim import Adam
 from tbe import EmbeddingBagCollection, EmbeddingCollection, Table, reference
 
@@ -214,3 +215,21 @@ def test_a_wrong_dict_of_gradients_changes_nothing(device, shapes, error, messag
         with pytest.raises(error, match=message):
             call(batch, {key: ones(device, *shape) for key, shape in shapes.items()})
     assert snapshot(bags) == before
+
+
+def test_parts_of_a_batch_whose_samples_share_bags(device):
+    stored = {"user": [[1], [4]], "history": [[1, 3], [], [5, 6, 2]], "item": [[3, 1], [0], [6]]}
+    inverse = [[1, 0, 1], [2, 2, 0], [0, 1, 2]]
+    batch = KeyedJaggedTensor(
+        list(stored), flat(stored), lengths=[len(bag) for bags in stored.values() for bag in bags],
+        stride_per_key=[2, 3, 3], inverse_indices=(list(stored), np.array(inverse)),
+    ).to(device)  # fmt: skip
+    ids = {key: [stored[key][bag] for bag in picks] for key, picks in zip(stored, inverse)}
+    bags, rng = collection(device), np.random.default_rng(0)
+    for keys in (["user"], ["history", "item@bias"]):
+        check_parts(bags, batch, ids, None, {key: normal(rng, 3, DIMS[key]) for key in keys})
+    query = normal(rng, 3, 4)
+    expected = reference.scores(TABLES, weights_of(bags), ids, {"item@items": query})
+    assert_close(bags.scores(batch, {"item@items": on(device, query)})["item@items"], flat(expected))
+    with pytest.warns(UserWarning, match="samples share the bags of 'user'"):
+        bags.scores(batch, {"user": on(device, query)})

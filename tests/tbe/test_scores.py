@@ -130,7 +130,7 @@ MODEL = {"user": [[0], [2], [0]], "history": [[1, 4, 4], [], [3]], "item": [[1, 
 
 def model(device, history):
     torch = pytest.importorskip("torch")
-    items = random_table("items", 6, 20, features={"history": history, "item": "sum"})
+    items = random_table("items", 6, 20, features={"history": history, "keys": "sum", "item": "sum"})
     bags = EmbeddingBagCollection([random_table("user", 3, 20), items], optimizer=SGD(lr=1), device=device)
     return torch, bags, [torch.tensor(table, requires_grad=True) for table in weights_of(bags).values()]
 
@@ -165,9 +165,10 @@ def test_a_two_tower_step_is_autograds(device, dtype):
     check_against_autograd(bags, (users, items), loss)
 
 
-def test_an_attention_step_is_autograds(device):
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_attention_step_is_autograds(device, fused):
     torch, bags, (users, items) = model(device, "sum")
-    batch = KeyedJaggedTensor.from_lists(MODEL).to(device)
+    batch = KeyedJaggedTensor.from_lists({**MODEL, "keys": MODEL["history"]}).to(device)
     query, offsets = bags(batch, features=["user"])["user"], batch["history"].offsets()
     attention = jagged.segment_softmax(bags.scores(batch, {"history": query})["history"], offsets)
     attended = batch.with_weights({"history": attention})
@@ -176,14 +177,14 @@ def test_an_attention_step_is_autograds(device):
     attended = attended.with_weights({"item": softmax_gradient(scores, batch)})
     tower_grad = bags(attended, features=["item"])["item"]
     attention_grad = bags.scores(batch, {"history": tower_grad})["history"]
-    matched = batch.with_weights(
-        {"history": jagged.segment_softmax_backward(attention_grad, attention, offsets)}
+    matched = attended.with_weights(
+        {"keys": jagged.segment_softmax_backward(attention_grad, attention, offsets)}
     )
-    query_grad = bags(matched, features=["history"])["history"]
-    bags.apply(
-        bags.gradients(attended, {"user": query_grad, "history": tower_grad, "item": tower})
-        + bags.gradients(matched, {"history": query})
-    )
+    grads = {"user": bags(matched, features=["keys"])["keys"], "history": tower_grad, "item": tower}
+    if fused:
+        bags.update(matched, {**grads, "keys": query})
+    else:
+        bags.apply(bags.gradients(attended, grads) + bags.gradients(matched, {"keys": query}))
 
     loss = 0
     for (user,), history, candidates in zip(*MODEL.values()):
