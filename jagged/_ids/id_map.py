@@ -173,7 +173,7 @@ class IdMap(Encoder):
         if self._waiting is not None:
             keys = fingerprints(unknown)
             waited_at, earlier = self._waiting.find(keys)
-            counts = np.minimum(counts + earlier, self._min_count)
+            counts = np.minimum(np.add(counts, earlier, dtype=np.int64), self._min_count)
 
         (due,) = np.nonzero(counts >= self._min_count)
         free, evicted = self._free_and_evicted(len(due), [rows, *others])

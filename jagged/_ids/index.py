@@ -14,6 +14,7 @@ from jagged._ids.raw import Ids, integer_dtype, on_host, read_only
 from jagged.backend.devices import CPU
 
 MAX_IDS = 2**31 - 2
+_AT_ONCE = 1 << 13
 
 # A write that cannot fail and runs no Python code, so that no signal handler can come between two of them.
 Step: TypeAlias = Callable[[], object]
@@ -55,7 +56,7 @@ def distinct(ids: Ids) -> Distinct:
     kernels.link(slots, _keys(ids), places)
     count = np.count_nonzero(slots)
     del slots
-    found = Distinct(np.empty(count, np.int32), np.zeros(count, np.int64), places)
+    found = Distinct(np.empty(count, np.int32), np.zeros(count, np.int32), places)
     kernels.tally(places, found.firsts, found.counts)
     return found
 
@@ -72,9 +73,12 @@ class Index:
     def of(cls, ids: Ids, rows: np.ndarray | None = None) -> Self:
         """The index of all `ids`, which must differ, or of those with these rows."""
         index = cls(ids, _free_slots(len(ids)))
-        rows = np.arange(1, len(ids) + 1, dtype=np.int32) if rows is None else rows.astype(np.int32)
-        kernels.link(index.slots, index._keys, rows)
-        if np.count_nonzero(index.slots) != len(rows):
+        count = len(ids if rows is None else rows)
+        for first in range(0, count, _AT_ONCE):
+            stop = min(first + _AT_ONCE, count)
+            part = np.arange(first + 1, stop + 1) if rows is None else rows[first:stop]
+            kernels.link(index.slots, index._keys, part.astype(np.int32))
+        if np.count_nonzero(index.slots) != count:
             raise ValueError("it repeats an id")
         return index
 

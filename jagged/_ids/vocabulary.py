@@ -25,7 +25,7 @@ def _most_frequent(ids: Ids, min_count: int, limit: int | None) -> tuple[Ids, np
     order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts >= min_count)][:limit]
     firsts, counts = firsts[order], counts[order]
     del order
-    counts = np.append(len(ids) - counts.sum(), counts)
+    counts = np.insert(counts, 0, len(ids) - counts.sum())
     return join([take(ids, firsts)]), counts
 
 
@@ -58,7 +58,10 @@ class Vocabulary(Encoder):
     @property
     def counts(self) -> np.ndarray | None:
         """How often each row's id was seen; for row 0, all other ids. None if loaded from a file without."""
-        return None if self._counts is None else read_only(self._counts)
+        if self._counts is None:
+            return None
+        self._counts = self._counts.astype(np.int64, copy=False)  # int32 until now, to lower a build's peak
+        return read_only(self._counts)
 
     @follows_data
     def extend(self, ids: RawIds, min_count: int = 1) -> Self:
@@ -108,7 +111,7 @@ class Vocabulary(Encoder):
     def _describe(self) -> tuple[Description, Tensors]:
         kind, tensors = index_tensors(self._index)
         if self._counts is not None:
-            tensors["counts"] = self._counts
+            tensors["counts"] = self._counts.astype(np.int64, copy=False)
         return {"kind": kind, "has_slots": True, "has_counts": self._counts is not None}, tensors
 
     def _restore(self, description: Description, read: Read) -> None:

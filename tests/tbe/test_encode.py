@@ -173,9 +173,10 @@ def test_a_failed_encode_names_the_feature_and_changes_nothing(device, admit):
 
 
 def test_an_encode_interrupted_at_any_call_is_whole_or_absent():
-    start, frame, outcomes = follow(stream_bags(), range(6)), frame_of(8) | {"item": ["x"] * 3}, set()
+    start, frame, outcomes = stream_bags(), {"user": [9], "item": ["x", "x"]}, set()
+    start.encode({"user": [1, 2, 3, 4]}, features=["user"], admit=True)
     whole = copy.deepcopy(start)
-    whole.encode(frame, admit=True)
+    whole.encode(frame, features=frame, admit=True)
     states = [everything(start), everything(whole)]
 
     def interrupt(frame, event, _):
@@ -183,7 +184,7 @@ def test_an_encode_interrupted_at_any_call_is_whole_or_absent():
         if frame.f_code.co_flags & inspect.CO_GENERATOR:  # one being collected would swallow it
             return
         if (
-            event != "c_call"
+            event in ("call", "return")
             and frame.f_globals.get("__name__", "").startswith("tbe.")
             and (left := left - 1) == 0
         ):
@@ -193,7 +194,7 @@ def test_an_encode_interrupted_at_any_call_is_whole_or_absent():
         left, bags = point, copy.deepcopy(start)
         try:
             sys.setprofile(interrupt)
-            bags.encode(frame, admit=True)
+            bags.encode(frame, features=frame, admit=True)
             break
         except KeyboardInterrupt:
             pass
