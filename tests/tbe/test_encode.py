@@ -173,7 +173,7 @@ def test_a_failed_encode_names_the_feature_and_changes_nothing(device, admit):
 
 
 def test_an_encode_interrupted_at_any_call_is_whole_or_absent():
-    start, frame, outcomes = stream_bags(), {"user": [9], "item": ["x", "x"]}, set()
+    start, frame, outcomes = stream_bags(), {"user": [9, 9], "item": ["x", "x"]}, set()
     start.encode({"user": [1, 2, 3, 4]}, features=["user"], admit=True)
     whole = copy.deepcopy(start)
     whole.encode(frame, features=frame, admit=True)
