@@ -43,7 +43,7 @@ def moved_ids(old: Encoder, new: Encoder) -> str:
     with ADMITTING:
         ids = old._index.ids if isinstance(old, Vocabulary) else take(old._index.ids, np.arange(old.num_ids))
     try:
-        moved = np.count_nonzero(new._find(ids) != np.arange(1, len(ids) + 1))
+        moved = int(np.count_nonzero(new._find(ids) != np.arange(1, len(ids) + 1)))
     except TypeError:  # it holds another kind of id
         moved = len(ids)
     return f"{moved:,} of {len(ids):,} ids" if moved else ""

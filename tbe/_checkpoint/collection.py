@@ -1,6 +1,5 @@
 """What a checkpoint holds, and how it becomes a collection again."""
 
-import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 
@@ -79,22 +78,25 @@ def save(contents: Contents, path: FilePath, arrays: Mapping[str, ArrayLike] | N
     write_tensors(path, tensors, metadata)
 
 
-def _outline(
-    file: TensorFile, record: Json, table: Table, optimizer: Optimizer | None, trainable: bool
-) -> Store:
-    """A store that holds the names of its tensors in place of them, once they are known to fit."""
+def _packing(record: Json, table: Table, quantized: bool) -> Quantized | None:
+    if (table.trainable and quantized) or ("quantized" in record) != quantized:
+        raise ValueError(f"table {table.name!r} contradicts the collection on how it is trained")
+    return Quantized.of(table.embedding_dim, **record["quantized"]) if quantized else None
+
+
+def _required(
+    file: TensorFile, table: Table, optimizer: Optimizer | None, packed: Quantized | None
+) -> dict[str, str]:
+    """Check that a table's tensors fit it, and give the name of each state's."""
     name, rows, dim = table.name, table.num_embeddings, table.embedding_dim
-    if (table.trainable and not trainable) or ("quantized" in record) == trainable:
-        raise ValueError(f"table {name!r} contradicts the collection on how it is trained")
-    if not trainable:
-        packed = Quantized.of(dim, **record["quantized"])
+    if packed is None:
+        file.require(weight_name(name), dtype_named(table.dtype), (rows, dim))
+    else:
         file.require(weight_name(name), np.uint8, (rows, packed.row_bytes(dim)))
-        return Store(table, weight_name(name), packed=packed)
-    file.require(weight_name(name), dtype_named(table.dtype), (rows, dim))
     layout = {} if optimizer is None else optimizer.state
     for key, kind in layout.items():
         file.require(state_name(name, key), FLOAT32, kind.shape(rows, dim))
-    return Store(table, weight_name(name), optimizer, {key: state_name(name, key) for key in layout})
+    return {key: state_name(name, key) for key in layout}
 
 
 def _encoder(file: TensorFile, record: Json, names: dict[str, str], mapped: bool) -> Encoder:
@@ -111,31 +113,30 @@ def read(path: FilePath, home: Device, mmap_mode: str | None, classes: Sequence[
             raise ValueError(f"it holds a collection of the unknown kind {description['kind']!r}")
         pooled, quantized = _KINDS[description["kind"]]
         tables, optimizers, settings, step, lags = restore(description, classes)
-        outlines = [_outline(file, *t, not quantized) for t in zip(description["tables"], tables, optimizers)]
-        records = description.get("encoders", [])
-        parts = [file.namespace(f"encoder{number}") for number in range(len(records))]
-        claimed = {name for o in outlines for name in (o.weights, *o.state.values())}
-        claimed.update(*(names.values() for names in (*parts, file.namespace(_ARRAYS))))
+        records, described = description["tables"], description.get("encoders", [])
+        packings = [_packing(record, table, quantized) for record, table in zip(records, tables)]
+        states = [_required(file, *about) for about in zip(tables, optimizers, packings)]
+        parts = [file.namespace(f"encoder{number}") for number in range(len(described))]
+        claimed = {weight_name(table.name) for table in tables}
+        claimed.update(*(names.values() for names in (*states, *parts, file.namespace(_ARRAYS))))
         if stray := set(file.entries) - claimed:
             raise ValueError(f"the tensors {sorted(stray)} belong to no table")
         if home is CPU and mmap_mode is None:
             require_memory(file.occupied_bytes, f"loading {path} without mmap_mode='r' or 'c'")
 
-        encoders = [_encoder(file, *pair, mmap_mode is not None) for pair in zip(records, parts)]
-        for place, record in enumerate(description["tables"]):
-            if (encoder := numbered(encoders, record.get("encoder"), "encoder")) is not None:
-                require_fit(tables[place], encoder)
-                outlines[place] = dataclasses.replace(outlines[place], encoder=encoder)
+        distinct = [_encoder(file, *pair, mmap_mode is not None) for pair in zip(described, parts)]
+        encoders = [numbered(distinct, record.get("encoder"), "encoder") for record in records]
+        for table, encoder in zip(tables, encoders):
+            if encoder is not None:
+                require_fit(table, encoder)
 
         def tensor(name: str) -> Array:
             return file.read(name, home) if mmap_mode is None else file.map(name, mmap_mode)
 
-        stores = [
-            dataclasses.replace(
-                o, weights=tensor(o.weights), state={k: tensor(n) for k, n in o.state.items()}
-            )
-            for o in outlines
-        ]
+        stores = []
+        for table, optimizer, names, packed, encoder in zip(tables, optimizers, states, packings, encoders):
+            weights, state = tensor(weight_name(table.name)), {key: tensor(names[key]) for key in names}
+            stores.append(Store(table, weights, optimizer, state, packed, encoder=encoder))
     return Contents(stores, pooled, settings, step, lags)
 
 

@@ -23,7 +23,7 @@ def _optimizer(store: Store) -> str:
 
 def _row(store: Store, colour: int, pooled: bool) -> list[str]:
     about = store.table
-    features = [html.box(html.name(feature), colour) for feature in about.features[:_FEATURES]]
+    features = [html.box(html.name(feature), colour) for feature in list(about.features)[:_FEATURES]]
     if len(about.features) > _FEATURES:
         features.append(html.faint(f"+{len(about.features) - _FEATURES:,}"))
     if store.encoder is not None:
@@ -54,7 +54,8 @@ def as_html(title: str, stores: Sequence[Store], device: str, step: int, pooled:
 def as_text(title: str, stores: Sequence[Store], device: str) -> str:
     def line(store: Store) -> str:
         table, size = store.table, store.weights.nbytes + _state_bytes(store)
-        features = ", ".join(abridged(len(table.features), lambda i: f"'{printable(table.features[i])}'"))
+        names = list(table.features)
+        features = ", ".join(abridged(len(names), lambda i: f"'{printable(names[i])}'"))
         trained = "frozen" if store.optimizer is None else printable(type(store.optimizer).__name__)
         encoder = "" if store.encoder is None else f" by {printable(type(store.encoder).__name__)}"
         shape = f"{table.num_embeddings:,} x {table.embedding_dim}"
