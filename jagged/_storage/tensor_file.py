@@ -182,10 +182,10 @@ class TensorFile:
             if self.version > 1 and checksum.digest() != self._checksums[name][part]:
                 raise ValueError(f"tensor {name!r} does not match its checksum: the file is damaged")
 
-    def read(self, name: str, device: Device = CPU) -> Array:
+    def read(self, name: str, device: Device = CPU, *, sparse: bool = False) -> Array:
         """A tensor in new memory, verified. On the host, pages of zeros stay untouched."""
         dtype, shape, _, _ = self.entries[name]
-        out = device.rows(shape or (1,), dtype, zeroed=True)
+        out = device.rows(shape or (1,), dtype, zeroed=True, sparse=sparse)
         for first, block in self.blocks(name, range(len(out))):
             copy_rows(block, out[first : first + len(block)])
         return out.reshape(shape)

@@ -39,6 +39,11 @@ class State(PickledByName, dict[str, Any]):
         return {name: value for name, value in vars(self).items() if name not in ("_prepared", "_device")}
 
 
-def zero_state(layout: Mapping[str, StateKind], shape: tuple[int, ...], device: Device) -> dict[str, Array]:
+def zero_state(
+    layout: Mapping[str, StateKind], shape: tuple[int, ...], device: Device, sparse: bool = False
+) -> dict[str, Array]:
     """Fresh float32 state. On the host it takes memory only as rows are updated."""
-    return {name: device.rows(kind.shape(*shape), FLOAT32, zeroed=True) for name, kind in layout.items()}
+    return {
+        name: device.rows(kind.shape(*shape), FLOAT32, zeroed=True, sparse=sparse)
+        for name, kind in layout.items()
+    }

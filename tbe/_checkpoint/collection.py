@@ -32,6 +32,7 @@ from tbe._checkpoint.description import (
     weight_name,
 )
 from tbe._tables.encoders import require_fit
+from tbe._tables.initial import starts_at_zero
 from tbe._tables.quantized import Quantized
 from tbe._tables.store import Contents, Store
 from tbe._tables.table import Table
@@ -130,12 +131,19 @@ def read(path: FilePath, home: Device, mmap_mode: str | None, classes: Sequence[
             if encoder is not None:
                 require_fit(table, encoder)
 
-        def tensor(name: str) -> Array:
-            return file.read(name, home) if mmap_mode is None else file.map(name, mmap_mode)
+        def tensor(table: Table, name: str) -> Array:
+            return (
+                file.read(name, home, sparse=starts_at_zero(table))
+                if mmap_mode is None
+                else file.map(name, mmap_mode)
+            )
 
         stores = []
         for table, optimizer, names, packed, encoder in zip(tables, optimizers, states, packings, encoders):
-            weights, state = tensor(weight_name(table.name)), {key: tensor(names[key]) for key in names}
+            weights, state = (
+                tensor(table, weight_name(table.name)),
+                {key: tensor(table, names[key]) for key in names},
+            )
             stores.append(Store(table, weights, optimizer, state, packed, encoder=encoder))
     return Contents(stores, pooled, settings, step, lags)
 

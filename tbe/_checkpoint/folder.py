@@ -28,11 +28,11 @@ from jagged.internal import (
     write_tensors,
 )
 from optim import Optimizer
-from optim.internal import zero_state
 from tbe._checkpoint.description import Description, Json, describe, named_tensors, restore
+from tbe._tables.initial import starts_at_zero
 from tbe._tables.schema import listed
 from tbe._tables.shard import KINDS, Kind, Shard
-from tbe._tables.store import Contents, Store
+from tbe._tables.store import Contents, Store, fresh_state
 from tbe._tables.table import Table
 
 Result = TypeVar("Result")
@@ -201,8 +201,13 @@ def _copy(file: TensorFile, name: str, saved: Shard, wanted: Shard, out: Array) 
 
 def _blank(table: Table, optimizer: Optimizer | None, shard: Shard, device: Device) -> Store:
     shape = len(shard.rows), len(shard.columns)
-    state = zero_state({} if optimizer is None else optimizer.state, shape, device)
-    return Store(table, device.rows(shape, dtype_named(table.dtype), zeroed=True), optimizer, state)
+    state = fresh_state(table, optimizer, shape, device)
+    return Store(
+        table,
+        device.rows(shape, dtype_named(table.dtype), zeroed=True, sparse=starts_at_zero(table)),
+        optimizer,
+        state,
+    )
 
 
 class Checkpoint:

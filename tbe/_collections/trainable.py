@@ -10,7 +10,6 @@ from jagged.backend.dtypes import ROW_ITEMSIZES, Array
 from jagged.backend.runtime.memory import require_memory
 from jagged.internal import ArrayLike, BatchLike
 from optim import SGD, Optimizer, SparseGradient
-from optim.internal import zero_state
 from tbe._collections import lookups
 from tbe._collections.base import Collection
 from tbe._collections.gradients import Gradients
@@ -19,7 +18,7 @@ from tbe._engine.calls import GradientLike
 from tbe._tables.encoders import EncodersByTable, checked_encoders
 from tbe._tables.initial import initial_rows, starts_at_zero
 from tbe._tables.schema import checked_tables, listed
-from tbe._tables.store import BoundsCheck, Contents, Store, checked_settings
+from tbe._tables.store import BoundsCheck, Contents, Store, checked_settings, fresh_state
 from tbe._tables.table import Table, check_optimizer
 
 
@@ -29,7 +28,7 @@ def _new_store(table: Table, encoder: Encoder | None, default: Optimizer, seed: 
         return Store(table, weights, encoder=encoder)
     optimizer = default if table.optimizer is None else table.optimizer
     return Store(
-        table, weights, optimizer, zero_state(optimizer.state, weights.shape, device), encoder=encoder
+        table, weights, optimizer, fresh_state(table, optimizer, weights.shape, device), encoder=encoder
     )
 
 

@@ -12,12 +12,12 @@ from jagged.backend.runtime.commit import Commit
 from jagged.backend.runtime.memory import require_memory
 from jagged.internal import ArrayLike, as_array, checked_integer, copy_rows
 from optim import PER_ELEMENT, Optimizer
-from optim.internal import overwriting, zero_state
+from optim.internal import overwriting
 from tbe._engine.engine import Engine, Snapshot
 from tbe._tables.encoders import check_encoder, check_successor
 from tbe._tables.initial import fill, fresh_rows, starts_at_zero, without_spent_init
 from tbe._tables.schema import listed
-from tbe._tables.store import Store
+from tbe._tables.store import Store, fresh_state
 from tbe._tables.table import MAX_ROWS, Table, check_optimizer
 
 
@@ -69,9 +69,9 @@ def resize(
     old.require_writable()
     if device is CPU and not starts_at_zero(grown):
         require_memory(rows * dim * ROW_ITEMSIZES[str(grown.dtype)], f"growing table {name!r} to {rows} rows")
-    weights = device.rows((rows, dim), old.weights.dtype, zeroed=True)
+    weights = device.rows((rows, dim), old.weights.dtype, zeroed=True, sparse=starts_at_zero(grown))
     fill(weights[before:], grown, engine.settings.seed, range(before, rows), range(dim))
-    state = zero_state({} if old.optimizer is None else old.optimizer.state, (rows, dim), device)
+    state = fresh_state(grown, old.optimizer, (rows, dim), device)
     store = dataclasses.replace(old, table=grown, weights=weights, state=state)
     for source, target in zip(old.arrays, store.arrays, strict=True):
         copy_rows(source, target[:before])
@@ -84,6 +84,6 @@ def set_optimizer(engine: Engine, now: Snapshot, table: str | Table, optimizer: 
     if optimizer is not None:
         old.require_writable()
     described = dataclasses.replace(old.table, optimizer=optimizer, trainable=optimizer is not None)
-    state = zero_state({} if optimizer is None else optimizer.state, old.weights.shape, engine.device)
+    state = fresh_state(described, optimizer, old.weights.shape, engine.device)
     store = dataclasses.replace(old, table=described, optimizer=optimizer, state=state)
     return _replacing(engine, now, store, {**now.lags, described.name: now.step})

@@ -80,6 +80,8 @@ def fill(out: Array, table: Table, seed: int, rows: range, columns: range) -> No
 
 def initial_rows(table: Table, seed: int, device: Device, rows: range, columns: range) -> Array:
     """That part of the table."""
-    out = device.rows((len(rows), len(columns)), dtype_named(table.dtype), zeroed=True)
+    out = device.rows(
+        (len(rows), len(columns)), dtype_named(table.dtype), zeroed=True, sparse=starts_at_zero(table)
+    )
     fill(out, table, seed, rows, columns)
     return out

@@ -14,14 +14,23 @@ from jagged.backend.devices import CPU, Device, device_of
 from jagged.backend.dtypes import Array, row_dtype_name
 from jagged.internal import copy_rows
 from optim import Optimizer
+from optim.internal import zero_state
+from tbe._tables.initial import starts_at_zero
 from tbe._tables.quantized import Quantized
 from tbe._tables.table import Table, checked_bool
 
 BoundsCheck = Literal["raise", "warn", "ignore"]
 
 
-def _copy_to(array: Array, device: Device) -> Array:
-    copy = device.rows(array.shape, array.dtype, zeroed=True)
+def fresh_state(
+    table: Table, optimizer: Optimizer | None, shape: tuple[int, ...], device: Device
+) -> dict[str, Array]:
+    """For a table, or a shard, of that shape."""
+    return {} if optimizer is None else zero_state(optimizer.state, shape, device, starts_at_zero(table))
+
+
+def _copy_to(array: Array, device: Device, sparse: bool) -> Array:
+    copy = device.rows(array.shape, array.dtype, zeroed=True, sparse=sparse)
     device.call(copy_rows, array, copy)
     return copy
 
@@ -54,8 +63,9 @@ class Store:
 
     def copy_to(self, device: Device) -> "Store":
         """A copy of the rows and their state. The optimizer is shared."""
-        state = {name: _copy_to(array, device) for name, array in self.state.items()}
-        return dataclasses.replace(self, weights=_copy_to(self.weights, device), state=state)
+        sparse = starts_at_zero(self.table)
+        state = {name: _copy_to(array, device, sparse) for name, array in self.state.items()}
+        return dataclasses.replace(self, weights=_copy_to(self.weights, device, sparse), state=state)
 
 
 @dataclass(frozen=True)

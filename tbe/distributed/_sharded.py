@@ -13,7 +13,6 @@ from jagged.backend.devices import Device, follows_data, get_device
 from jagged.backend.dtypes import Array, dtype_named
 from jagged.internal import BatchLike, FilePath
 from optim import Optimizer, SparseGradient
-from optim.internal import zero_state
 from tbe._checkpoint.description import Description
 from tbe._checkpoint.folder import Checkpoint, Save, retrying
 from tbe._checkpoint.optimizers import checked_classes
@@ -22,7 +21,7 @@ from tbe._engine.calls import GradientLike
 from tbe._tables.initial import initial_rows
 from tbe._tables.schema import Schema, listed
 from tbe._tables.shard import Kind, Shard
-from tbe._tables.store import BoundsCheck, Settings, Store, checked_settings
+from tbe._tables.store import BoundsCheck, Settings, Store, checked_settings, fresh_state
 from tbe._tables.table import Table
 from tbe.distributed._input import DistributedBatch
 from tbe.distributed._pipeline import AnyBatch, Pipeline, Stage
@@ -75,7 +74,7 @@ def _collective(
 
 
 def _with_state(entry: Entry, weights: Array, device: Device) -> Store:
-    state = zero_state({} if entry.optimizer is None else entry.optimizer.state, weights.shape, device)
+    state = fresh_state(entry.table, entry.optimizer, weights.shape, device)
     return Store(entry.table, weights, entry.optimizer, state)
 
 

@@ -31,8 +31,10 @@ class Cpu(Device):
     def put_together(self, arrays: Sequence[np.ndarray], dtypes: Sequence[DTypeLike]) -> list[np.ndarray]:
         return [self.contiguous(array, dtype) for array, dtype in zip(arrays, dtypes)]
 
-    def rows(self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> np.ndarray:
-        return aligned_array(shape, np.dtype(dtype), zeroed)
+    def rows(
+        self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False, sparse: bool = False
+    ) -> np.ndarray:
+        return aligned_array(shape, np.dtype(dtype), zeroed, sparse)
 
     def launch(
         self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0,

@@ -81,8 +81,10 @@ class Device(abc.ABC):
         return result
 
     @abc.abstractmethod
-    def rows(self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
-        """A new array that starts on a cache line."""
+    def rows(
+        self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False, sparse: bool = False
+    ) -> Array:
+        """A new array that starts on a cache line. `sparse` is for zeros of which few may be written."""
 
     @abc.abstractmethod
     def address(self, array: Array) -> int:

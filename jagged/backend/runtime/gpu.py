@@ -217,7 +217,9 @@ class Gpu(Device):
     def fetch(self, array: "CupyArray") -> np.ndarray:
         return self.call(_fetching, array.get)
 
-    def rows(self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
+    def rows(
+        self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False, sparse: bool = False
+    ) -> Array:
         try:
             return self.call(self._cupy.zeros if zeroed else self._cupy.ndarray, shape, dtype)
         except MemoryError as error:

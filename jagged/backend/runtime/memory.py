@@ -73,28 +73,26 @@ def address_of(array: np.ndarray) -> int:
         return array.ctypes.data
 
 
-def _untouched_pages(size: int) -> np.ndarray:
+def _untouched_pages(size: int, sparse: bool) -> np.ndarray:
     try:
         if os.name == "nt":
             return np.zeros(size, np.uint8)
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot reserve {format_bytes(size)} ({size} bytes) of address space") from error
-    # Huge pages speed up random rows, but one touched row then costs 2 MiB: too much for a
-    # table that only fits because most of it stays untouched.
-    if size < available_memory() / 4:
-        with contextlib.suppress(AttributeError, OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
+    # Huge pages speed up random rows, but one touched row then costs 2 MiB.
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_NOHUGEPAGE if sparse or size > available_memory() / 4 else mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
 
 
-def aligned_array(shape: tuple[int, ...], dtype: np.dtype, zeroed: bool) -> np.ndarray:
+def aligned_array(shape: tuple[int, ...], dtype: np.dtype, zeroed: bool, sparse: bool = False) -> np.ndarray:
     """A new array on a cache-line boundary. Zeros touch no page."""
     size = math.prod(shape) * dtype.itemsize
     alignment = CACHE_LINE
-    if zeroed and size >= _MAPPED_FROM:
+    if zeroed and size >= (_HUGE_PAGE if sparse else _MAPPED_FROM):
         alignment = _HUGE_PAGE
-        raw = _untouched_pages(size + alignment)
+        raw = _untouched_pages(size + alignment, sparse)
     else:
         raw = (np.zeros if zeroed else np.empty)(size + alignment, np.uint8)
     return np.ndarray(shape, dtype, raw, -address_of(raw) % alignment)

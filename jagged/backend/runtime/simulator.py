@@ -58,7 +58,9 @@ class SimulatedCuda(Device):
     def fetch(self, array: Array) -> np.ndarray:
         return unwrap(array).copy()
 
-    def rows(self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False) -> Array:
+    def rows(
+        self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False, sparse: bool = False
+    ) -> Array:
         return SimulatedArray(
             CPU.rows(shape, dtype, zeroed=True) if zeroed else _garbage(shape, dtype)
         ).as_array()

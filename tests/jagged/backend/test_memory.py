@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from support import run_python
 
@@ -36,3 +38,30 @@ def test_without_the_jit_cpu_kernels_say_why_they_cannot_run_and_the_simulator_w
         assert bags.weights("a").tolist()[1] == [pytest.approx(1.98)]
     """
     run_python(code, NUMBA_DISABLE_JIT="1", NUMBA_ENABLE_CUDASIM="1")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_table_of_zeros_takes_memory_only_for_its_trained_rows(tmp_path):
+    """On huge pages, each of these steps would take 128 MiB or more."""
+    run_python(f"""
+        import copy, os, numpy as np, optim, tbe
+
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+        def train(bags, shift):
+            ids = np.arange(shift, bags.tables[0].num_embeddings, 2**13)
+            bags.update({{"t": ids}}, np.ones((len(ids), 64), "f4"))
+            return bags
+
+        def make(rows):
+            return tbe.EmbeddingBagCollection([tbe.Table("t", rows, 64, init="zeros")], optimizer=optim.Adagrad())
+
+        train(make(1), 0)
+        path, before = {str(tmp_path / "model")!r}, resident()
+        bags = train(make(2**19), 0)
+        bags.save(path)
+        kept = [train(tbe.load(path), 99), train(copy.deepcopy(bags), 99)]
+        bags.resize("t", 2**19 + 1), bags.set_optimizer("t", optim.Adagrad()), train(bags, 99)
+        assert resident() - before < 100, resident() - before
+    """)
