@@ -231,5 +231,5 @@ def test_parts_of_a_batch_whose_samples_share_bags(device):
     query = normal(rng, 3, 4)
     expected = reference.scores(TABLES, weights_of(bags), ids, {"item@items": query})
     assert_close(bags.scores(batch, {"item@items": on(device, query)})["item@items"], flat(expected))
-    with pytest.warns(UserWarning, match="samples share the bags of 'user'"):
+    with pytest.warns(RuntimeWarning, match="samples share the bags of 'user'"):
         bags.scores(batch, {"user": on(device, query)})
