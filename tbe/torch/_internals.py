@@ -61,7 +61,8 @@ def survey_backward_pass() -> tuple[list[Tensor], bool]:
 
 
 def _with_subclasses(cls: type) -> list[type]:
-    return [cls, *(found for child in cls.__subclasses__() for found in _with_subclasses(child))]
+    children: list[type] = cls.__subclasses__()
+    return [cls, *(found for child in children for found in _with_subclasses(child))]
 
 
 def version(tensor: Tensor) -> int:

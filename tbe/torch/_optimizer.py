@@ -137,10 +137,12 @@ class TableOptimizer(PickledByName, torch.optim.Optimizer):
                     f"{type(table.store.optimizer).__name__} keeps {list(arrays)} for table {name!r}, "
                     f"but the state given has {[key for key in state if key not in _COUNTS]}"
                 )
-            counts = [(key, torch.tensor(int(state[key]))) for key in _COUNTS[:2] if key in state]
-            for key, *pair in [*counts, *((key, state[key], arrays[key]) for key in arrays if state)]:
-                if problem := misfit(f"state {key!r} of table {name!r}", *pair):
+            for key, value in state.items():
+                label = f"state {key!r} of table {name!r}"
+                if key in arrays and (problem := misfit(label, value, arrays[key])):
                     raise ValueError(problem)
+                if key in _COUNTS[:2] and not 0 <= int(value) < 2**62:
+                    raise ValueError(f"{label} must be a count, got {value}")
             by_owner.setdefault(table.owner, []).append((table, state))
         return [_writer(owner, tables) for owner, tables in by_owner.items()]
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from jagged.backend.runtime.commit import Commit
-from tbe._collections.trainable import Trainable
+from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
 from tbe._engine.engine import Snapshot, Watcher
 from tbe._tables.store import Contents, Store
 from tbe.torch._gradients import sparse_tensor
 from tbe.torch._internals import own_weight, repoint, rows_and_values
 from tbe.torch._tensors import array_on, on_torch_stream, to_tensor
 
+AnyTrainable = EmbeddingBagCollection | EmbeddingCollection
 Holders = Mapping[str, torch.nn.Module]  # by table; each has the table as its `weight`
 
 
@@ -42,7 +43,7 @@ def _holder(store: Store, pooled: bool) -> torch.nn.Module:
 class TableParameters:
     """There is one for a collection, so modules that share the collection share their parameters."""
 
-    def __init__(self, bags: Trainable, holders: Holders | None) -> None:
+    def __init__(self, bags: AnyTrainable, holders: Holders | None) -> None:
         engine, stores = bags._engine, bags._engine.now.stores
         for name, store in stores.items():
             if store.read_only:  # a write through the parameter would crash
@@ -59,7 +60,7 @@ class TableParameters:
         self.follow()
 
     @classmethod
-    def of(cls, bags: Trainable, holders: Holders | None = None) -> "TableParameters":
+    def of(cls, bags: AnyTrainable, holders: Holders | None = None) -> "TableParameters":
         """`holders` are copies, whose parameters are to be put back on the copied collection's memory."""
         existing = bags._engine.watcher()
         return existing if isinstance(existing, cls) else cls(bags, holders)
@@ -120,7 +121,7 @@ class TableParameters:
         finally:
             self._following = False
 
-    def in_use(self) -> tuple[Trainable, dict[str, Tensor]]:
+    def in_use(self) -> tuple[AnyTrainable, dict[str, Tensor]]:
         """The weights that a forward pass must use, and a collection over them.
 
         Under `torch.func.functional_call` or a parametrization they are not the collection's own.

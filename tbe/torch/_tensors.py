@@ -13,7 +13,8 @@ from jagged.backend.devices import CPU, Device, get_device, move
 from jagged.backend.dtypes import Array, dtype_named, is_bfloat16
 from jagged.backend.runtime.gpu import Gpu, import_cupy
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _NO_STREAM = contextlib.nullcontext()
 

@@ -322,3 +322,12 @@ def test_bad_arguments(tmp_path):
     ours.a.weight.data = torch.ones(3, DIM)
     with pytest.raises(ValueError, match="table 'a' .* resize"):
         ours(random_batch(0))
+
+
+def test_a_float16_table_with_float32_gradients_under_grad_scaler():
+    bags = EmbeddingBagCollection([Table("a", 2, DIM, dtype="float16", init="zeros")], optimizer=SGD(lr=0.5))
+    ours, scaler = EmbeddingBagModule(bags, fused=False), torch.amp.GradScaler("cpu")
+    ours.a.weight.grad_dtype = torch.float32
+    scaler.scale(ours({"a": [1, 1]}).sum()).backward()
+    scaler.step(TableOptimizer(ours))
+    assert bags.weights("a").tolist() == [[0] * DIM, [-1] * DIM]
