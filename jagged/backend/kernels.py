@@ -14,13 +14,13 @@ arithmetic does not widen, so kernels wrap what they load in `int()` before comp
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from numba.extending import register_jitable
 
 from jagged.backend.compiler.cache import DiskCache, fingerprint
-from jagged.backend.compiler.numba_internals import KERNEL_OPTIONS, cached_njit
+from jagged.backend.compiler.numba_internals import KERNEL_OPTIONS, cached_njit, entry_point
 from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.dtypes import Array
 
@@ -42,6 +42,24 @@ def cpu_kernel(function: Function, name: str | None = None) -> Function:
     """Compile `function` on first call, without the GIL, through the disk cache."""
     function.__qualname__ = f"{name or function.__name__}_{fingerprint(function)}"
     return cached_njit(function, DiskCache(function.__qualname__))
+
+
+class DirectKernel:
+    """A CPU kernel for small jobs, where Numba takes longer to type the arguments than the kernel runs.
+
+    The caller names a `variant` instead, which must differ whenever the arguments' types do.
+    """
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._kernel = cpu_kernel(function)
+        self._variants: dict[Hashable, Callable[..., object]] = {}
+
+    def call(self, variant: Hashable, *arguments: object) -> tuple[Callable[..., object], tuple[object, ...]]:
+        """A call for `threads.run`, already compiled."""
+        compiled = self._variants.get(variant)
+        if compiled is None:
+            compiled = self._variants[variant] = entry_point(self._kernel, (0, 1, *arguments))
+        return compiled, arguments
 
 
 @inline

@@ -13,6 +13,7 @@ from jagged.backend.caller import warn
 from jagged.backend.devices import CPU, Device, move
 from jagged.backend.dtypes import FLOAT32, Array, dtype_named
 from jagged.backend.runtime.commit import Commit
+from jagged.backend.runtime.device import NO_CONTEXT
 from jagged.internal import BatchLike, key_offsets, trusted_jagged_tensor, trusted_keyed_tensor, view_of
 from optim import SparseGradient
 from optim.internal import check_fits, describe_table, overwriting, row_step, trace, trusted_gradient
@@ -80,7 +81,7 @@ class Engine:
         self.lock = WriteLock()  # changes take turns, and copies wait for them
         self._in_progress = threading.Lock()  # so that a signal handler cannot start one inside another
         # On a GPU, calls queue their work one at a time, each after the last one's on whatever stream.
-        self._queue: Context = contextlib.nullcontext() if device is CPU else threading.RLock()
+        self._queue: Context = NO_CONTEXT if device is CPU else threading.RLock()
         self._order = device.ordering()
         self._in_order = functools.partial(_in_order, self._queue, self._order)
         self.bounds = Bounds(self.settings.bounds_check, self._in_order)

@@ -1,7 +1,6 @@
 """The lookup: sum each bag's rows in vector registers, asking for later rows ahead of time."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 from numba import uint64
@@ -10,7 +9,7 @@ from jagged.backend import rows
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense, Format
-from jagged.backend.kernels import claim, cpu_kernel
+from jagged.backend.kernels import DirectKernel, claim
 from jagged.backend.rows import RowShape
 from jagged.backend.runtime import threads
 from jagged.backend.runtime.memory import CACHE_LINE
@@ -31,7 +30,7 @@ from tbe._tables.fields import (
 from tbe._tables.plan import Plan, Runs
 
 # By the output's dtype, whether it is large and whether there are weights: each kernel, and its features.
-Kernels = dict[tuple[np.dtype, bool, bool], list[tuple[Callable[..., None], tuple[int, int]]]]
+Kernels = dict[tuple[np.dtype, bool, bool], list[tuple[DirectKernel, int, int]]]
 
 _ONE = np.float32(1)
 _BYTES_PER_CLAIM = 1 << 18
@@ -46,7 +45,7 @@ def ids_ahead(row_bytes: int) -> int:
 @functools.cache
 def _kernel(
     shape: RowShape, table_rows: Format, output: Dense, maximum: bool, weighted: bool
-) -> Callable[..., None]:
+) -> DirectKernel:
     row_bytes, itemsize = table_rows.row_bytes(shape.dim), output.itemsize
     new_row, prefetch_row = rows.new_row(shape), rows.prefetch_row(row_bytes)
     add_row, max_row = rows.add_row(shape, table_rows), rows.max_row(shape, table_rows)
@@ -90,7 +89,7 @@ def _kernel(
                         report_bad_ids(bags, first_bag + sample, bad)
                 begin = claim(claims, f) * chunk
 
-    return cpu_kernel(pool_bags)
+    return DirectKernel(pool_bags)
 
 
 def lookup(plan: Plan[Runs], known: Kernels, bags: Bags, out: Array) -> None:
@@ -104,9 +103,10 @@ def lookup(plan: Plan[Runs], known: Kernels, bags: Bags, out: Array) -> None:
         streamed = large and plan.granule * dtype.itemsize % CACHE_LINE == 0
         output = Dense(dtype.name, CACHE_LINE, streamed=True) if streamed else Dense.on("cpu", dtype.name)
         kernels = known[dtype, large, weighted] = [
-            (_kernel(g.shape, g.rows, output, g.maximum, weighted), (g.features.start, len(g.features)))
+            (_kernel(g.shape, g.rows, output, g.maximum, weighted), g.features.start, len(g.features))
             for g in plan.lookups
         ]
-    arguments = (np.zeros(len(bags.features), np.int64), bags, address)
-    calls = [(kernel, span + arguments) for kernel, span in kernels]
+    variant, claims, calls = (bags.ids.dtype, bags.offsets.dtype), np.zeros(len(plan.order), np.int64), []
+    for kernel, first, count in kernels:
+        calls.append(kernel.call(variant, first, count, claims, bags, address))
     threads.run(calls, threads.threads_for(len(bags.ids) * plan.row_bytes + out.nbytes))

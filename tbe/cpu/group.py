@@ -1,18 +1,26 @@
-"""Grouping by row: a stable radix sort of each table's (row, source) pairs, packed in an int64."""
+"""Grouping by row: a stable radix sort of each table's (row, source) pairs, packed in an int64.
 
-import itertools
+A thread takes a share of the bags, and runs `linearize` and `sort_pairs` on it. If the share is a whole
+table, that is all. If not, it sorts by the rows' lowest digit only. In a second round, each thread takes
+one range of that digit from all of the table's shares, and sorts it by the other digits into a part.
+So no thread reads all the ids, yet a row's pairs always end up together, in the batch's order.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 from numba import uint64
 
+from jagged.backend.compiler.primitives import atomic_add
+from jagged.backend.copies import copy_bytes, prefetch_byte
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import claim, cpu_kernel, inline
+from jagged.backend.kernels import DirectKernel, claim, inline
 from jagged.backend.runtime import threads
 from tbe._tables.fields import (
     BAD_OFFSETS,
     BAGS,
     COPY,
+    DIM,
     FIRST_BAG,
     MAX,
     MEAN,
@@ -28,168 +36,227 @@ from tbe._tables.fields import (
     report_bad_ids,
 )
 from tbe._tables.plan import Layout, Plan
+from tbe.cpu.shares import (
+    BEGIN,
+    COUNTS,
+    DIGIT_BITS,
+    DIGITS,
+    END,
+    FEATURE,
+    PART_CLAIMS,
+    PLACE,
+    SAMPLE,
+    SHARE_CLAIMS,
+    TABLE,
+    cut,
+)
 
-# A segment is what one thread sorts: a table's pairs, or for a table with much of the work, those
-# whose row ends in the bits PART. Either way a row's pairs stay together and in the batch's order.
-TABLE, FIRST_FEATURE, END_FEATURE, ROW_BITS, DIM, PART, PART_BITS, BEGIN, END = range(9)
-
-_DIGIT_BITS = 12  # the counts of a wider digit would not stay in L1
-_MAX_PART_BITS = 3  # every part scans all of its table's ids
-_UNSPLIT_SHARE = 1.25  # of a thread's work
 _BYTES_PER_ID = 64  # sorting an id takes about as long as moving this much
 _ONE = np.float32(1)
 
 
 class Runs(NamedTuple):
-    """Each segment's pairs lie sorted in keys[BEGIN:END], as row << shift | source."""
+    """Each id as `row << shift | source`. The source is the element where the id's gradient begins.
 
-    segments: np.ndarray
-    first_segments: list[int]  # of each table
-    keys: np.ndarray
+    Where gradients are scaled, it is the id's place instead, and indexes `elements` and `scales`.
+    """
+
+    shares: Array  # the pairs of each part lie sorted in keys[BEGIN:END]
+    first_shares: Array  # of each table
+    keys: Array
     shift: int
-    # Empty when every scale is 1, and the source is the gradient's element. Else the source indexes these.
-    elements: np.ndarray
-    scales: np.ndarray
+    elements: Array
+    scales: Array  # empty when every scale is 1
+
+
+class Scratch(NamedTuple):
+    by_low_digit: Array  # the pairs of tables that have several shares
+    spares: Array  # room for every task to have a new spare
+    counts: Array
 
 
 @inline
-def _sort_by_digit(source: Array, target: Array, size: int, shift: int, bits: int, counts: Array) -> None:
-    shift, mask = shift & 63, (1 << bits) - 1
-    for digit in range(mask + 1):
-        counts[uint64(digit)] = 0
-    for i in range(size):
-        counts[uint64(source[i] >> shift & mask)] += 1
-    before = 0
-    for digit in range(mask + 1):
-        count = counts[uint64(digit)]
-        counts[uint64(digit)] = before
-        before += count
-    for i in range(size):
-        key = source[i]
-        digit = uint64(key >> shift & mask)
-        place = counts[digit]
-        counts[digit] = place + 1
-        target[place] = key
+def _scale_bag(bags: Bags, f: int, start: int, stop: int, element: int, runs: Runs, place: int) -> None:
+    """Note from `place` on where the gradient of each of a bag's ids begins, and what multiplies it."""
+    feature, ids, weights = bags.features[f], bags.ids, bags.weights
+    count = count_ids(ids, start, stop, feature[ROWS], feature[PADDING]) if feature[POOLING] == MEAN else 1
+    for i in range(start, stop):
+        if feature[POOLING] == MAX:
+            element = (feature[COPY] * len(ids) + i) * feature[DIM]
+        runs.elements[uint64(place)] = element
+        runs.scales[uint64(place)] = (weights[uint64(i)] if len(weights) else _ONE) / np.float32(count)
+        place += 1
 
 
-@cpu_kernel
-def _sort_segments(
-    thread: int, threads: int, claims: Array, segments: Array, bags: Bags,
-    keys: Array, spare: Array, shift: int, elements: Array, scales: Array, counts: Array,
-) -> None:  # fmt: skip
-    features, ids, weights, status = bags.features, bags.ids, bags.weights, bags.status
-    for turn in range(len(segments)):
-        s = (turn + thread * len(segments) // threads) % len(segments)
-        if claim(claims, s):
+@inline
+def linearize(bags: Bags, runs: Runs, s: int, pairs: Array) -> int:
+    """Check the ids of share `s`, and write their pairs. Returns how many there are."""
+    share, after, ids = runs.shares[s], runs.shares[s + 1], bags.ids
+    size, place, room, scaled, shift = 0, share[PLACE], after[PLACE], len(runs.scales) > 0, runs.shift & 63
+    for f in range(share[FEATURE], after[FEATURE] + (after[SAMPLE] > 0)):
+        feature = bags.features[f]
+        limit, padding, first_bag = feature[ROWS], feature[PADDING], feature[FIRST_BAG]
+        end = after[SAMPLE] if f == after[FEATURE] else feature[BAGS]
+        for sample in range(share[SAMPLE] if f == share[FEATURE] else 0, end):
+            start, stop = bag_bounds(bags, first_bag + sample)
+            if place + stop - start > room:
+                bags.status[BAD_OFFSETS] = 1
+                break
+            source, bad = feature[START] + sample * feature[STRIDE], 0
+            if scaled:
+                _scale_bag(bags, f, start, stop, source, runs, place)
+                source = place
+            for i in range(start, stop):
+                row = ids[uint64(i)]
+                if uint64(row) >= uint64(limit):
+                    bad += 1
+                elif row != padding:
+                    pairs[uint64(size)] = row << shift | source
+                    size += 1
+                source += scaled
+            place += stop - start
+            if bad:
+                report_bad_ids(bags, first_bag + sample, bad)
+    return size * bags.features[share[FEATURE], TRAINED]
+
+
+@inline
+def _next_place(counts: Array, value: int) -> int:
+    place = counts[uint64(value)]
+    counts[uint64(value)] = place + 1
+    return place
+
+
+@inline
+def sort_pairs(
+    keys: Array, other: Array, size: int, shift: int, bits: int, passes: int, counts: Array
+) -> None:
+    """Sort by digits of `bits`, from bit `shift` up. Each pass moves the keys to the other array.
+
+    It leaves in `counts` where each value of the last digit ends.
+    """
+    mask = (1 << bits) - 1
+    for done in range(passes):
+        low = (shift + done * bits) & 63
+        for value in range(mask + 1):
+            counts[uint64(value)] = 0
+        for i in range(size):
+            prefetch_byte(other, i)  # the hardware cannot foresee scattered stores
+            counts[uint64(keys[i] >> low & mask)] += 1
+        before = 0
+        for value in range(mask + 1):
+            counts[uint64(value)], before = before, before + counts[uint64(value)]
+        # Many machines hold each load until the address of every earlier store is known. There, finding
+        # four places before storing at any halves the time.
+        for i in range(0, size - 3, 4):
+            a, b, c, d = keys[uint64(i)], keys[uint64(i + 1)], keys[uint64(i + 2)], keys[uint64(i + 3)]
+            w, x = _next_place(counts, a >> low & mask), _next_place(counts, b >> low & mask)
+            y, z = _next_place(counts, c >> low & mask), _next_place(counts, d >> low & mask)
+            other[w], other[x], other[y], other[z] = a, b, c, d
+        for i in range(size & -4, size):
+            other[_next_place(counts, keys[i] >> low & mask)] = keys[i]
+        keys, other = other, keys
+
+
+@inline
+def _spare(runs: Runs, claims: int, spare: tuple[int, int], size: int) -> tuple[int, int]:
+    """The start and length of room for `size` keys: if it can be, the thread's last, which is in cache."""
+    if size <= spare[1]:
+        return spare
+    return atomic_add(runs.shares[-1], claims, size + size // 4), size + size // 4
+
+
+@DirectKernel
+def _sort_shares(thread: int, threads: int, bags: Bags, runs: Runs, scratch: Scratch) -> None:
+    count, spare = runs.first_shares[-1], (0, 0)
+    for turn in range(count):
+        s = (turn + thread * count // threads) % count
+        if claim(runs.shares[s], SHARE_CLAIMS):
             continue
-        part, part_bits, begin = segments[s, PART], segments[s, PART_BITS], segments[s, BEGIN]
-        room, part_mask = segments[s, END] - begin, (1 << part_bits) - 1
-
-        # Few pairs get narrow digits, or clearing the counts would cost more than the sort.
-        widest = 4
-        while widest < _DIGIT_BITS and 1 << widest < room:
-            widest += 1
-        bits = max(segments[s, ROW_BITS] - part_bits, 0)
-        passes = (bits + widest - 1) // widest
-        source, target = keys[begin:], spare[thread]  # a thread's spare stays in its cache
-        if passes % 2:  # so that the last pass fills `keys`
-            source, target = target, source
-
-        end = 0
-        for f in range(segments[s, FIRST_FEATURE], segments[s, END_FEATURE]):
-            limit, padding, pooling = features[f, ROWS], features[f, PADDING], features[f, POOLING]
-            first_bag, first_element, stride = features[f, FIRST_BAG], features[f, START], features[f, STRIDE]
-            for sample in range(features[f, BAGS]):
-                start, stop = bag_bounds(bags, first_bag + sample)
-                if end + stop - start > room:
-                    status[BAD_OFFSETS] = 1
-                    break
-                element = first_element + sample * stride
-                count = count_ids(ids, start, stop, limit, padding) if pooling == MEAN else 1
-                for i in range(start, stop):
-                    row = ids[uint64(i)]
-                    if uint64(row) >= uint64(limit):
-                        report_bad_ids(bags, first_bag + sample, int(part == 0))
-                        continue
-                    source[uint64(end)] = row << shift | (begin + end if len(scales) else element)
-                    if len(scales):
-                        routed = (features[f, COPY] * len(ids) + i) * segments[s, DIM]
-                        elements[begin + end] = routed if pooling == MAX else element
-                        weight = weights[uint64(i)] if len(weights) else _ONE
-                        scales[begin + end] = weight / np.float32(count)
-                    # A pair that is not kept is overwritten by the next.
-                    end += (row & part_mask == part) & (row != padding)
-
-        end *= features[segments[s, FIRST_FEATURE], TRAINED]
-        segments[s, END] = begin + end
-        for done in range(passes):
-            low, high = bits * done // passes, bits * (done + 1) // passes
-            _sort_by_digit(source, target, end, shift + part_bits + low, high - low, counts[thread])
-            source, target = target, source
+        share, begin = runs.shares[s], runs.shares[s, PLACE]
+        whole = runs.first_shares[share[TABLE] + 1] - runs.first_shares[share[TABLE]] == 1
+        passes, keys = (share[DIGITS], runs.keys[begin:]) if whole else (1, scratch.by_low_digit[begin:])
+        spare = _spare(runs, SHARE_CLAIMS, spare, runs.shares[s + 1, PLACE] - begin)
+        other = scratch.spares[spare[0] :]
+        if passes % 2:  # so that the last pass leaves the spare
+            keys, other = other, keys
+        size = linearize(bags, runs, s, keys)
+        sort_pairs(keys, other, size, runs.shift, share[DIGIT_BITS], passes, scratch.counts[share[COUNTS] :])
+        share[BEGIN], share[END] = begin, begin + size
 
 
-def whole_tables(plan: Plan[Runs]) -> np.ndarray:
-    """One segment per table."""
-    segments = np.zeros((len(plan.stores), END + 1), np.int64)
-    for t, store in enumerate(plan.stores):
-        bits = (store.table.num_embeddings - 1).bit_length()
-        segments[t, :PART] = t, *plan.first_features[t : t + 2], bits, store.table.embedding_dim
-    return segments
+@inline
+def _below(value: int, s: int, runs: Runs, scratch: Scratch) -> int:
+    """How many pairs of share `s` have a lowest digit below `value`."""
+    return scratch.counts[uint64(runs.shares[uint64(s), uint64(COUNTS)] + value - 1)] if value else 0
 
 
-def _ids_per_table(plan: Plan[Runs], batch: Bags) -> list[int]:
-    starts, stops = batch.offsets[batch.features[:, FIRST_BAG : BAGS + 1].T.cumsum(0)].tolist()
-    # Offsets are not trusted here, and the kernel stays within the room that it is given.
-    sizes = [
-        stop - start if 0 <= start <= stop <= len(batch.ids) else 0 for start, stop in zip(starts, stops)
-    ]
-    return [sum(sizes[first:end]) for first, end in itertools.pairwise(plan.first_features)]
+@inline
+def _start_of_part(s: int, first: int, end: int, runs: Runs, scratch: Scratch) -> tuple[int, int]:
+    """Cut the table of shares `first` to `end` evenly. Returns part `s`'s first value and first pair."""
+    low, high, before = 0, 1 << runs.shares[first, DIGIT_BITS], 0
+    for other in range(first, end):
+        before += _below(high, other, runs, scratch)
+    wanted = before * (s - first) // (end - first)
+    while low < high:
+        middle, count = (low + high) >> 1, 0
+        for other in range(first, end):
+            count += _below(middle, other, runs, scratch)
+        if count < wanted:
+            low = middle + 1
+        else:
+            high, before = middle, count
+    return high, before
 
 
-def _split(tables: np.ndarray, sizes: list[int], count: int) -> tuple[np.ndarray, list[int], list[int]]:
-    """Cut each table that exceeds a thread's share. Returns segments, their room, and each table's first."""
-    shares = np.array(sizes) * count / sum(sizes)
-    part_bits = np.searchsorted(_UNSPLIT_SHARE * 2.0 ** np.arange(_MAX_PART_BITS), shares)
-    parts = 1 << part_bits
-    segments, first_segments = tables.repeat(parts, 0), [0, *parts.cumsum().tolist()]
-    segments[:, PART_BITS] = part_bits.repeat(parts)
-    segments[:, PART] = np.arange(len(segments)) - np.repeat(first_segments[:-1], parts)
-    return segments, np.repeat(sizes, parts).tolist(), first_segments
+@DirectKernel
+def _sort_parts(thread: int, threads: int, runs: Runs, scratch: Scratch) -> None:
+    shares, count, spare = runs.shares, runs.first_shares[-1], (0, 0)
+    for turn in range(count):
+        s = (turn + thread * count // threads) % count
+        first, end = runs.first_shares[shares[s, TABLE]], runs.first_shares[shares[s, TABLE] + 1]
+        if end - first == 1 or claim(shares[s], PART_CLAIMS):
+            continue
+        low, before = _start_of_part(s, first, end, runs, scratch)
+        high, until = _start_of_part(s + 1, first, end, runs, scratch)
+        begin, bits, passes = shares[first, PLACE] + before, shares[s, DIGIT_BITS], shares[s, DIGITS] - 1
+        keys, size = runs.keys[begin:], 0
+        spare = _spare(runs, PART_CLAIMS, spare, until - before)
+        other = scratch.spares[spare[0] :]
+        if passes % 2:
+            keys, other = other, keys
+        for value in range(low, high):
+            for share in range(first, end):  # in turn, which keeps the batch's order
+                start = _below(value, share, runs, scratch)
+                length = _below(value + 1, share, runs, scratch) - start
+                copy_bytes(keys, size, scratch.by_low_digit, shares[share, PLACE] + start, 8 * length)
+                size += length
+        counts = scratch.counts[shares[s, COUNTS] + (1 << bits) :]
+        sort_pairs(keys, other, size, runs.shift + bits, bits, passes, counts)
+        shares[s, BEGIN], shares[s, END] = begin, begin + size
 
 
-def group_by_row(plan: Plan[Runs], tables: np.ndarray, layout: Layout, batch: Bags) -> Runs:
-    """Check every id, and sort. Nothing is written to the tables."""
-    row_bits, scaled = max(tables[:, ROW_BITS].tolist()), plan.scaled
-    sizes = _ids_per_table(plan, batch)
-    total, largest = sum(sizes), max(sizes)
-    count = threads.threads_for(total * _BYTES_PER_ID)
-    if largest * count > _UNSPLIT_SHARE * total:
-        segments, sizes, first_segments = _split(tables, sizes, count)
-    else:
-        segments, first_segments = tables.copy(), list(range(len(tables) + 1))
-    bounds = [0, *itertools.accumulate(sizes)]
-    segments[:, BEGIN], segments[:, END] = bounds[:-1], bounds[1:]
-    room, count = bounds[-1], min(count, len(segments))
-
-    scaled = scaled or len(batch.weights) > 0 or row_bits + layout.size.bit_length() > 63
-    shift = (room if scaled else layout.size).bit_length()
+def group_by_row(plan: Plan[Runs], first_features: Array, row_bits: int, layout: Layout, bags: Bags) -> Runs:
+    """Check every id, and sort. Nothing is written to the tables. No row has more than `row_bits` bits."""
+    count = threads.threads_for(plan.copies * len(bags.ids) * _BYTES_PER_ID)
+    shares, first_shares = cut(bags, first_features, count)
+    end = first_shares.item(-1)
+    pairs, split = shares.item(end, PLACE), end >= len(first_shares)
+    scaled = plan.scaled or len(bags.weights) > 0 or row_bits + layout.size.bit_length() > 63
+    shift = (pairs if scaled else layout.size).bit_length()
     if row_bits + shift > 63:
-        raise ValueError(f"{total} ids are too many for one update of a table of about 2**{row_bits} rows")
-    keys, spare = np.empty(room, np.int64), np.empty((count, largest), np.int64)
-    elements, scales = np.empty(room * scaled, np.int64), np.empty(room * scaled, np.float32)
-    claims, counts = np.zeros(len(segments), np.int64), np.empty((count, 1 << _DIGIT_BITS), np.uint32)
-    inputs = (claims, segments, batch)
-    threads.run([(_sort_segments, (*inputs, keys, spare, shift, elements, scales, counts))], count)
-    return Runs(segments, first_segments, keys, shift, elements, scales)
+        raise ValueError(f"{pairs} ids are too many for one update of a table of about 2**{row_bits} rows")
 
-
-def renumber(runs: Runs) -> tuple[Runs, list[np.ndarray]]:
-    """Replace each row by its rank among its table's rows in the batch, and list those rows."""
-    distinct = []
-    for first, end in itertools.pairwise(runs.first_segments):
-        parts = [runs.keys[begin:stop] for begin, stop in runs.segments[first:end, BEGIN:].tolist()]
-        distinct.append(np.unique(np.concatenate(parts) >> runs.shift))
-        for keys in parts:
-            rows = keys >> runs.shift
-            keys += (np.searchsorted(distinct[-1], rows) - rows) << runs.shift
-    return runs, distinct
+    # The allocator keeps one large block for the next step. Several, it would hand back to the system.
+    spares = pairs * (1 + split + 2 * scaled)
+    block = np.empty(spares + pairs + pairs // 4, np.int64)
+    elements, scales = plan.no_uses, plan.no_weights
+    if scaled:
+        elements, scales = block[spares - pairs : spares], block[spares - 2 * pairs : spares].view(np.float32)
+    runs = Runs(shares, first_shares, block[:pairs], shift, elements, scales)
+    scratch = Scratch(block[pairs:], block[spares:], np.empty(shares.item(end, COUNTS), np.uint32))
+    count = count if count == 1 else threads.threads_for(pairs * _BYTES_PER_ID)
+    threads.run([_sort_shares.call((bags.ids.dtype, bags.offsets.dtype), bags, runs, scratch)], count)
+    if split:
+        threads.run([_sort_parts.call(None, runs, scratch)], count)
+    return runs

@@ -129,6 +129,11 @@ def cached_njit(function: Callable[..., object], shelf: Shelf) -> Dispatcher:
     return kernel
 
 
+def entry_point(kernel: Dispatcher, arguments: Sequence[object]) -> Callable[..., object]:
+    """`kernel` compiled for the types of `arguments`, as a C function that takes those types on trust."""
+    return kernel.compile(tuple(map(numba.typeof, arguments)))
+
+
 def import_cuda_compiler() -> ModuleType:
     """numba-cuda, made ready for this NumPy."""
     # numba-cuda 0.30 still refers to np.row_stack, which NumPy 2.5 removed.

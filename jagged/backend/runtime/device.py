@@ -1,13 +1,12 @@
 """What every device offers."""
 
 import abc
-import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -47,6 +46,15 @@ after_next_read: weakref.WeakSet[Reporter] = weakref.WeakSet()  # they speak onc
 def count(what: str) -> None:
     for counts in counters:
         vars(counts)[what] += 1
+
+
+class _NoContext:
+    """As `contextlib.nullcontext`, but with C functions for methods, which a small lookup notices."""
+
+    __enter__, __exit__ = "".format, "".format
+
+
+NO_CONTEXT = cast(AbstractContextManager[None], _NoContext())
 
 
 class Device(abc.ABC):
@@ -108,7 +116,7 @@ class Device(abc.ABC):
 
     def ordering(self) -> AbstractContextManager[None]:
         """A reusable context. Work queued in it waits for all that was queued in it before, on any stream."""
-        return contextlib.nullcontext()
+        return NO_CONTEXT
 
     def hold(self, *things: object) -> None:
         """Keep `things` alive until the work queued so far has run."""

@@ -17,6 +17,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from types import BuiltinFunctionType
 
 from jagged.backend.runtime.commit import Commit
 
@@ -165,13 +166,14 @@ def run(calls: Sequence[Call], threads: int, commit: Commit | None = None) -> No
     A kernel that joins a commit must return at once when told of 0 threads, which is how it gets compiled.
     """
     for kernel, arguments in calls if commit is not None else ():
-        kernel(0, 0, *arguments)
+        if type(kernel) is not BuiltinFunctionType:
+            kernel(0, 0, *arguments)
     if threads == 1:
         for kernel, arguments in calls:
             if commit is None:
                 kernel(0, 1, *arguments)
             else:
-                commit.add(kernel, 0, 1, *arguments)
+                commit.calls.append(partial(kernel, 0, 1, *arguments))
         return
     job = _Job(calls, threads)
     if commit is not None:
