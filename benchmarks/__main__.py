@@ -1,18 +1,20 @@
 """Run benchmarks, and write their tables into docs/performance.md.
 
-python -m benchmarks              the six workloads beside FBGEMM and PyTorch
+python -m benchmarks              the six workloads beside FBGEMM and PyTorch; also the README's table
 python -m benchmarks NAME ...     other sections; "all" is every one that needs no GPU
 """
 
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.timing import write_between_markers
+
 ROOT = Path(__file__).parent.parent
 SECTIONS = [
     "cpu",
+    "release",
     "features",
     "sweeps",
     "pipeline",
@@ -43,8 +45,7 @@ def main() -> None:
             command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True
         ).stdout.strip()
         print(result, end="\n\n")
-        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->)(.*)(?=<!-- end {name} -->)", page.read_text())
-        page.write_text(f"{before}\n{result}\n{after}")
+        write_between_markers(page, name, result)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,11 @@ import torch
 
 import jagged
 from benchmarks import limits, peers
-from benchmarks.timing import markdown, milliseconds, race
+from benchmarks.timing import markdown, milliseconds, race, write_between_markers
 from benchmarks.workloads import WORKLOADS, Workload
 from optim import SGD, RowwiseAdagrad
 
+ROOT = Path(__file__).parent.parent
 LR = 1e-3
 OPTIMIZERS = {"SGD": (SGD, "EXACT_SGD"), "row-wise Adagrad": (RowwiseAdagrad, "EXACT_ROWWISE_ADAGRAD")}
 INDEX_DTYPES = (torch.int32, torch.int64)  # FBGEMM is timed with both
@@ -84,7 +85,15 @@ def plot(ratios: dict[str, list[float]]) -> None:
     axes.set_ylabel("times the fastest peer's speed")
     axes.margins(y=0.1)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(Path(__file__).parent.parent / "docs" / "performance.png", dpi=110)
+    figure.savefig(ROOT / "docs" / "performance.png", dpi=110)
+
+
+def headline(ratios: dict[str, list[float]]) -> str:
+    rows = [
+        [f"L{label[1:]}".replace("+", "and"), f"{statistics.geometric_mean(v):.1f}x", f"{min(v):.1f}x"]
+        for label, v in ratios.items()
+    ]
+    return markdown([limits.hardware(), "Geometric mean", "Worst workload"], rows)
 
 
 def main() -> None:
@@ -112,6 +121,7 @@ def main() -> None:
     print(f"\n{limits.hardware()}; streaming read {speed:.0f} GB/s; torch {torch.__version__}.")
     if not sys.argv[1:]:
         plot(ratios)
+        write_between_markers(ROOT / "README.md", "headline", headline(ratios))
 
 
 if __name__ == "__main__":

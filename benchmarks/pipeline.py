@@ -1,4 +1,4 @@
-"""Life inside a program: threads, BLAS, small calls, start-up and memory."""
+"""Life inside a program: threads, shared bags, BLAS, small calls, start-up and memory."""
 
 import os
 import statistics
@@ -18,6 +18,7 @@ from benchmarks.timing import markdown, race
 from benchmarks.workloads import BATCHES, WORKLOADS, Workload
 from jagged import KeyedJaggedTensor
 from optim import RowwiseAdagrad
+from tbe._engine.calls import prepare
 
 Rows = Iterator[tuple[str, str]]
 
@@ -33,6 +34,12 @@ def halves(workload: Workload, inputs: list | None = None) -> tuple[Callable, Ca
     bags, grad = workload.collection(optimizer=RowwiseAdagrad(lr=1e-3)), workload.gradient()
     inputs = inputs or workload.jagged(workload.batches())
     return lambda b: bags(inputs[b]), lambda b: bags.update(inputs[b], grad)
+
+
+def sorting(workload: Workload, inputs: list | None = None) -> Callable:
+    plan = workload.collection()._engine.now.plan
+    calls = [prepare(plan, batch) for batch in inputs or workload.jagged(workload.batches())]
+    return lambda b: plan.group_by_row(calls[b].layout, calls[b].bags)
 
 
 def in_turn(*calls: Callable, threads: int = jagged.get_num_threads()) -> Callable:
@@ -54,10 +61,33 @@ def thread_scaling() -> Rows:
     ]
     for label, case in {"one table": (one,), "one table with 93% of the ids": (unequal, lopsided)}.items():
         speedups = []
-        for call in halves(*case):
+        for call in (*halves(*case), sorting(*case)):
             times = race({"one": in_turn(call, threads=1), "two": in_turn(call, threads=2)})
             speedups.append(times["one"] / times["two"])
-        yield f"2 threads against 1, {label}, in cache", "lookup {:.2f}x, update {:.2f}x".format(*speedups)
+        result = "lookup {:.2f}x, update {:.2f}x, its sort {:.2f}x".format(*speedups)
+        yield f"2 threads against 1, {label}, in cache", result
+
+
+def shared_bags() -> Rows:
+    for sharers in (16, 64):
+        stored = Workload([100_000] * 2, [64] * 2, 4096 // sharers, 100, exact=True)
+        inverse = np.random.default_rng(0).permuted(np.tile(np.arange(stored.batch), (2, sharers)), axis=1)
+        shared = [
+            KeyedJaggedTensor(
+                stored.keys, ids, offsets=offsets, stride_per_key=[stored.batch] * 2, inverse_indices=inverse
+            )
+            for ids, offsets in stored.batches()
+        ]
+        full = replace(stored, batch=4096)
+        quick, slow = halves(full, shared), halves(full, [batch.expand() for batch in shared])
+        for call in (quick[1], slow[1]):
+            call(0)
+        np.testing.assert_allclose(quick[0](1).values(), slow[0](1).values(), atol=1e-5)
+        times = [race({"shared": a, "expanded": b}) for a, b in zip(quick, slow)]
+        yield (
+            f"bags of 100 ids that {sharers} of 4,096 samples share, against the expanded batch",
+            "lookup {:.1f}x, update {:.1f}x".format(*(t["expanded"] / t["shared"] for t in times)),
+        )
 
 
 def beside_blas() -> Rows:
@@ -85,6 +115,7 @@ def small_calls() -> Rows:
         "building its KJT from arrays": lambda b: KeyedJaggedTensor(keys, batches[b][0], lengths=lengths[b]),
         "building it with `from_lists`": lambda b: KeyedJaggedTensor.from_lists(lists[b]),
     }
+    calls["update of 8 samples over 3 tables"] = halves(Workload([1000] * 3, [16] * 3, 8, 3))[1]
     for label, seconds in race(calls).items():
         yield label, f"{seconds * 1e6:.1f} µs"
 
@@ -135,7 +166,7 @@ def memory() -> Rows:
 
 
 def main() -> None:
-    parts = (thread_scaling, beside_blas, small_calls, start_up, memory)
+    parts = (thread_scaling, shared_bags, beside_blas, small_calls, start_up, memory)
     chosen = [part for part in parts if part.__name__ in sys.argv[1:]] or parts
     print(markdown(["Case", "Result"], [row for part in chosen for row in part()]))
 

@@ -1,8 +1,10 @@
 """How contenders are timed, and how results are printed."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from benchmarks.workloads import BATCHES
 
@@ -40,3 +42,8 @@ def milliseconds(seconds: float) -> str:
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def write_between_markers(page: Path, name: str, text: str) -> None:
+    before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->)(.*)(?=<!-- end {name} -->)", page.read_text())
+    page.write_text(f"{before}\n{text}\n{after}")

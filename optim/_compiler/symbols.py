@@ -64,8 +64,9 @@ class Graph:
         self.numbers_met += 1
         key = self.numbers_met, (value := float(value))
         if key not in self._number_nodes:
+            self._number_nodes[key] = len(self.nodes)
+            self.nodes.append(("number", len(self.numbers)))
             self.numbers.append(value)
-            self._number_nodes[key] = self.add(("number", len(self.numbers) - 1), False).node
         return Symbol(self, self._number_nodes[key], False)
 
     def apply(self, operation: str, *operands: object) -> "Symbol":
@@ -85,9 +86,11 @@ def _unary(operation: str) -> Callable[..., Any]:
 def _operator(operation: str, swap: bool = False) -> Callable[..., Any]:
     def method(self: "Symbol", other: object) -> "Symbol":
         graph = self.graph
-        other = graph.symbol(other)
-        node = (operation, other.node, self.node) if swap else (operation, self.node, other.node)
-        return graph.add(node, self.is_row or other.is_row)
+        if type(other) is not Symbol or other.graph is not graph:
+            other = graph.symbol(other)
+        nodes = graph.nodes  # as `graph.add`; a user's rule comes here for each operation of each step
+        nodes.append((operation, other.node, self.node) if swap else (operation, self.node, other.node))
+        return Symbol(graph, len(nodes) - 1, self.is_row or other.is_row)
 
     return method
 

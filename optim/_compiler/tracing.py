@@ -4,6 +4,7 @@ A user's rule is traced at every step, with the real settings and step count, si
 anything. A built-in one is traced once for given settings. Only the graph's shape selects a kernel.
 """
 
+import operator
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -112,7 +113,7 @@ def _trace(optimizer: HasRule, step: int | OfStep, dim: int) -> tuple[TracedRule
             raise TypeError(f"it uses {len(graph.numbers)} numbers, and the limit is {_MAX_NUMBERS}")
     except Exception as error:
         raise _explain(optimizer, error) from None
-    element_wise = all(per_element) and not any(node[0] == "sum" for node in graph.nodes)
+    element_wise = all(per_element) and "sum" not in map(operator.itemgetter(0), graph.nodes)
     program = Program(tuple(graph.nodes), tuple(output.node for output in outputs), per_element, element_wise)
     return TracedRule(program, tuple(np.array(graph.numbers or [0], np.float32))), graph.formulas
 

@@ -52,6 +52,8 @@ def kernel_arrays(schema: Schema, view: BatchView, weighted: bool = True) -> tup
             f"ids must be 1-D, and not reshaped after their batch is built; got shape {ids.shape}"
         )
     dtype = ids.dtype
+    if weights is None and device is CPU and (dtype is INT64 or dtype is INT32) and ids.flags.carray:
+        return ids, None
     if dtype != INT32 and dtype != INT64:
         if dtype.kind not in "iu" and ids.size:
             raise TypeError(
@@ -156,7 +158,10 @@ def flat_gradient(
     schema: Schema, device: Device, bags: list[int], grad: GradientLike, name: str = "grad"
 ) -> Array:
     """`grad` laid out as the kernels' output is, given the rows of each output."""
-    if isinstance(grad, KeyedTensor):
+    if type(grad) is np.ndarray and grad.dtype is FLOAT32 and grad.shape == (bags[0], schema.width):
+        if device is CPU and grad.flags.carray:
+            return grad
+    elif isinstance(grad, KeyedTensor):
         if grad.key_dim() != 1 or not schema.pooled:
             raise ValueError(f"{name} must be laid out as the output is, and this KeyedTensor is not")
         in_order = (tuple(grad.keys()), tuple(grad.length_per_key())) == (schema.keys, schema.dims)

@@ -234,7 +234,7 @@ class Engine:
     ) -> dict[str, SparseGradient]:  # fmt: skip
         """A step whose tables hold only the batch's rows, and whose rule keeps the gradient."""
         device, keep, limit = self.device, overwriting(), checked_limit(max_gradient)
-        new_rows = new_rows or functools.partial(device.rows, dtype=FLOAT32, zeroed=True)
+        new_rows = new_rows or functools.partial(device.rows, dtype=FLOAT32)
         with self._queue, self._order:
             call, gradient, limit = self._backward(self.now.plan, batch, grad, limit)
             plan, sources = call.plan, per_id.gradient_sources(call, gradient)

@@ -140,8 +140,10 @@ def gradient_sources(call: Call, gradient: Array) -> list[Array]:
     Under max pooling that has a row per id, with zeros in the columns that the id did not win.
     """
     plan, device = call.plan, call.plan.device
+    if plan.schema.by_max is None:
+        return [gradient] * len(plan.updates)
     routed: dict[int, Array] = {}  # by dim
-    for group in plan.updates if plan.schema.by_max else ():
+    for group in plan.updates:
         if group.maximum:
             if (dim := group.shape.dim) not in routed:
                 routed[dim] = device.rows((plan.copies * len(call.bags.ids), dim), FLOAT32)

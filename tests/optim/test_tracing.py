@@ -14,7 +14,14 @@ IDS = {"f": [[1, 2], [2]]}
 def test_a_changed_setting_takes_effect_at_once():
     optimizer = Adam()
     bags = EmbeddingBagCollection([random_table("f", 9, 4)], optimizer=optimizer)
-    changes = [("lr", 0.5), ("betas", (0.5, 0.6)), ("eps", 1.0), ("lr", 0.1), ("weight_decay", 0.3), ("lr", 0.5)]
+    changes = [
+        ("lr", 0.5),
+        ("betas", (0.5, 0.6)),
+        ("eps", 1.0),
+        ("lr", 0.1),
+        ("weight_decay", 0.3),
+        ("lr", 0.5),
+    ]
     for seed, (name, value) in enumerate(changes):
         check_step(bags, "cpu", IDS, seed=seed)
         setattr(optimizer, name, value)

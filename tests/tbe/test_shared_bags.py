@@ -73,7 +73,9 @@ def test_every_call_matches_the_reference_on_the_expanded_bags(device, pooling, 
     grad = normal(rng, 4, output_width(tables))
 
     check_lookup(bags, batch, ids, full_weights)
-    bad = sum(not 0 <= i < t.num_embeddings for t in tables for f in t.features for bag in ids[f] for i in bag)
+    bad = sum(
+        not 0 <= i < t.num_embeddings for t in tables for f in t.features for bag in ids[f] for i in bag
+    )
     assert bags.bounds_errors() == bad
     if weights:
         by_sample = reference.sample_weight_gradients(tables, weights_of(bags), ids, grad)

@@ -1,5 +1,6 @@
 """The CPU as a device."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from jagged.backend.runtime import threads
 from jagged.backend.runtime.commit import Commit
 from jagged.backend.runtime.device import Device
 from jagged.backend.runtime.memory import address_of, aligned_array
+
+_ALIGNED_FROM = 4096  # elements; fewer would not repay the time that aligning takes
 
 
 class Cpu(Device):
@@ -34,6 +37,8 @@ class Cpu(Device):
     def rows(
         self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False, sparse: bool = False
     ) -> np.ndarray:
+        if not zeroed and math.prod(shape) < _ALIGNED_FROM:
+            return np.empty(shape, dtype)
         return aligned_array(shape, np.dtype(dtype), zeroed, sparse)
 
     def launch(

@@ -92,7 +92,7 @@ class Device(abc.ABC):
     def rows(
         self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False, sparse: bool = False
     ) -> Array:
-        """A new array that starts on a cache line. `sparse` is for zeros of which few may be written."""
+        """A new array, on a cache line unless tiny. `sparse` is for zeros of which few may be written."""
 
     @abc.abstractmethod
     def address(self, array: Array) -> int:

@@ -165,15 +165,17 @@ def run(calls: Sequence[Call], threads: int, commit: Commit | None = None) -> No
 
     A kernel that joins a commit must return at once when told of 0 threads, which is how it gets compiled.
     """
-    for kernel, arguments in calls if commit is not None else ():
-        if type(kernel) is not BuiltinFunctionType:
-            kernel(0, 0, *arguments)
-    if threads == 1:
+    if threads == 1 and commit is None:
         for kernel, arguments in calls:
-            if commit is None:
-                kernel(0, 1, *arguments)
-            else:
+            kernel(0, 1, *arguments)
+        return
+    if commit is not None:
+        for kernel, arguments in calls:
+            if type(kernel) is not BuiltinFunctionType:  # which is compiled already
+                kernel(0, 0, *arguments)
+            if threads == 1:
                 commit.calls.append(partial(kernel, 0, 1, *arguments))
+    if threads == 1:
         return
     job = _Job(calls, threads)
     if commit is not None:
