@@ -25,6 +25,7 @@ from jagged.pickling import blank
 
 # Each key's first bag, its block size or boundaries, whether they are boundaries, and the number of buckets.
 Routing = tuple[Array, Array, int, int]
+_EXACT = 2.0**50
 
 
 class Bucketized(NamedTuple):
@@ -54,17 +55,29 @@ def _last_at_most(ascending: Array, first: int, count: int, value: int | np.inte
 
 
 @inline
-def block_of(row: int, size: int, inverse: float) -> int:
-    """`row // size` for a row from 0 to 2**50. A product with `1 / size` is far quicker than a division."""
-    return np.int64((row + 0.5) * inverse)  # the half keeps it clear of the edges by more than any rounding
+def block_of(row: int, inverse: float) -> int:
+    """`row // size` for a row from 0 to 2**50, given `1 / size`. It is far quicker than dividing."""
+    return int((row + 0.5) * inverse)  # the half keeps it clear of the edges by more than any rounding
+
+
+@inline
+def _shortcut(key: int, routing: Routing) -> tuple[np.uint64, int, float]:
+    """The ids below which `block_of` finds a key's bucket, and its arguments."""
+    _, blocks, uneven, buckets = routing
+    size = 0 if uneven else int(min(float(blocks[key]), _EXACT))
+    return np.uint64(min(float(size) * buckets, _EXACT)), size, 1 / max(size, 1)
 
 
 @inline
 def _route(
-    raw: np.unsignedinteger, key: int, blocks: Array, uneven: int, buckets: int
+    raw: np.unsignedinteger, key: int, routing: Routing, shortcut: tuple[np.uint64, int, float]
 ) -> tuple[np.int64, np.uint64]:
     """An id's bucket, and its number there. All is unsigned, so no product or sign can go wrong."""
+    (_, blocks, uneven, buckets), (limit, size, inverse) = routing, shortcut
     x, count = np.uint64(raw), np.uint64(buckets)
+    if x < limit:
+        bucket = block_of(int(np.int64(x)), inverse)
+        return np.int64(bucket), x - np.uint64(bucket * size)
     if uneven:
         bucket = _last_at_most(blocks, key * (buckets + 1), buckets + 1, x)
         if bucket < buckets:
@@ -80,11 +93,10 @@ def _route(
 def _count(
     bag: int, lane: int, lanes: int, ids: Array, offsets: Array, routing: Routing, counts: Array
 ) -> None:
-    firsts, blocks, uneven, buckets = routing
-    key, bags = _last_at_most(firsts, 0, len(firsts), bag), len(offsets) - 1
-    start, end = span(offsets, bag, len(ids))
+    key, bags = _last_at_most(routing[0], 0, len(routing[0]), bag), len(offsets) - 1
+    (start, end), shortcut = span(offsets, bag, len(ids)), _shortcut(key, routing)
     for i in range(start, end):
-        counts[_route(ids[i], key, blocks, uneven, buckets)[0] * bags + bag] += 1
+        counts[np.uint64(_route(ids[np.uint64(i)], key, routing, shortcut)[0] * bags + bag)] += 1
 
 
 @item_kernel
@@ -101,13 +113,12 @@ def _scatter(
     positions: Array,
     destinations: Array,
 ) -> None:
-    firsts, blocks, uneven, buckets = routing
-    key, bags = _last_at_most(firsts, 0, len(firsts), bag), len(offsets) - 1
-    start, end = span(offsets, bag, len(ids))
+    key, bags = _last_at_most(routing[0], 0, len(routing[0]), bag), len(offsets) - 1
+    (start, end), shortcut = span(offsets, bag, len(ids)), _shortcut(key, routing)
     for i in range(start, end):
-        bucket, local = _route(ids[i], key, blocks, uneven, buckets)
-        to = int(cursors[bucket * bags + bag])
-        cursors[bucket * bags + bag] = to + 1
+        bucket, local = _route(ids[np.uint64(i)], key, routing, shortcut)
+        to = int(cursors[np.uint64(bucket * bags + bag)])
+        cursors[np.uint64(bucket * bags + bag)] = to + 1
         if 0 <= to < len(out):
             out[to] = np.uint64(ids[i]) if keep else local
             if len(positions) > 0:

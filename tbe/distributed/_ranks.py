@@ -136,10 +136,10 @@ class Ranks:
         share = partial(errors.extend, map(self._comm.allgather, [report]))
         # Iterators make an `if` that runs no Python: these calls are made only if some rank has failed.
         failed = iter(partial(any, everyone[:, 0].data), None)
-        instead = itertools.compress([then.calls.clear, share, *self._ending()], failed)
+        instead: list[Callable[[], object]] = [then.calls.clear, share, *self._ending()]
         commit = Commit()
         commit.add(self._comm.Allgather, mine, everyone)
-        commit.add(collections.deque, map(operator.call, instead), 0)
+        commit.add(collections.deque, map(operator.call, itertools.compress(instead, failed)), 0)
         commit.add(then.results.extend, map(operator.call, then.calls))
         commit.run()
         if errors and error is None:

@@ -40,7 +40,8 @@ from tbe.distributed._setup import agreed_plan, drawn_bytes, facts_of, require_s
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _ENCODE_FIRST = "encode ids first, with the same Vocabulary or Hasher on every rank, and save that beside it"
 _REBUILD = "save it, and make a new one whose tables have rows of `tbe.load(folder)` as their `init`"

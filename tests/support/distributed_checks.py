@@ -5,6 +5,7 @@ Every rank draws all ranks' batches, and trains a single-process collection on t
 
 import errno
 import gc
+import importlib
 import itertools
 import pickle
 import sys
@@ -38,6 +39,7 @@ from support import host
 import jagged
 import tbe
 from jagged import Hasher, KeyedJaggedTensor, KeyedTensor
+from jagged.backend.devices import SIMULATED
 from optim import LAMB, SGD, Adam, RowwiseAdagrad, SparseGradient
 from tbe import EmbeddingBagCollection, Table
 from tbe._checkpoint.folder import Save
@@ -494,6 +496,29 @@ def a_failed_save_keeps_the_last_checkpoint(comm, folder):
     assert_close(tbe.load(path).weights("a"), before, 0)
     with pytest.raises(TypeError, match="use save"):
         pickle.dumps(twins.sharded)
+
+
+@check
+def cuda_ranks_keep_to_their_own_gpus(comm, folder):
+    tables = [Table("a", 6, 8, pooling="mean")]
+    if SIMULATED or importlib.import_module("cupy").cuda.runtime.getDeviceCount() < 2:
+        with pytest.raises((ValueError, RuntimeError), match=f"rank {comm.size - 1}: "):
+            ShardedEmbeddingBagCollection(tables, comm, device=last(comm, "cuda:1", "cuda"))
+        return
+    twins = Twins(comm, tables, "row", last(comm, "cuda:1", "cuda:0"))
+    bags, batch = twins.sharded, twins.draw()[comm.rank]
+    assert_close((pooled := bags(batch)).values(), twins.whole(batch).values())
+    assert pooled.values().device.id == bags.weights("a").device.id == last(comm, 1, 0)
+    elsewhere, culprit = batch.to("cuda:0"), f"rank {comm.size - 1}: .*"
+    with pytest.raises(ValueError, match=culprit + "different GPUs"):
+        bags.update(batch, pooled.to("cuda:0"))
+    for given in (elsewhere, bags.input_dist(elsewhere)):
+        with pytest.raises(ValueError, match=culprit + "cuda:0"):
+            bags(given)
+    bags.update(batch, pooled)
+    bags.save(path := folder / "gpus")
+    assert_same_tables(load(path, comm, device="cuda:1"), tbe.load(path))
+    assert bags.step == 1
 
 
 @check

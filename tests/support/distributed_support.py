@@ -23,11 +23,12 @@ needs_mpi = pytest.mark.skipif(not (MPIEXEC and find_spec("mpi4py")), reason="ne
 VERSION_1, VERSION_2 = (ROOT / "tests" / "data" / f"sharded-v{version}" for version in (1, 2))
 
 
-def mpiexec(ranks, *arguments, timeout=400, cwd=None):
+def mpiexec(ranks, *arguments, timeout=400, cwd=None, gpu=False):
     """Run Python on that many ranks, and return the exit status and the output."""
     environment = {
         **os.environ,
         "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests' / 'support'}",
+        "NUMBA_ENABLE_CUDASIM": "0" if gpu else "1",
         "OPENBLAS_NUM_THREADS": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",  # Open MPI, with more ranks than cores
         "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",  # MPICH: a rank that waits lets the others have its core

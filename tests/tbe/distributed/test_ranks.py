@@ -14,16 +14,18 @@ import tbe
 pytestmark = needs_mpi
 
 
-def failures_among(names, ranks, new_folder):
+def failures_among(names, ranks, new_folder, gpu):
     """The output of each check that fails. One launch makes them all, and another follows a failure."""
     if not names:
         return {}
-    status, output = mpiexec(ranks, distributed_checks.__file__, new_folder("ranks"), *names, timeout=900)
+    status, output = mpiexec(
+        ranks, distributed_checks.__file__, new_folder("ranks"), *names, timeout=900, gpu=gpu
+    )
     passed = re.findall(r"^passed (\w+)", output, re.MULTILINE)
     if status == 0 and passed == names:
         return {}
     failed = min(len(passed), len(names) - 1)
-    return {names[failed]: output, **failures_among(names[failed + 1 :], ranks, new_folder)}
+    return {names[failed]: output, **failures_among(names[failed + 1 :], ranks, new_folder, gpu)}
 
 
 @pytest.fixture(scope="module", params=[1, 2, 3], ids="{}-ranks".format)
@@ -35,7 +37,8 @@ def failures(request, tmp_path_factory):
     with open(shared / f"failures-{request.param}.json", "a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         if not file.seek(0, 2):
-            json.dump(failures_among(names, request.param, tmp_path_factory.mktemp), file)
+            gpu = request.config.getoption("--cuda") == "gpu"
+            json.dump(failures_among(names, request.param, tmp_path_factory.mktemp, gpu), file)
         file.seek(0)
         return json.load(file)
 
