@@ -3,8 +3,8 @@
 import dataclasses
 import time
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from tbe.distributed._ranks import Ranks
 from tbe.distributed._routes import Routes
 
 AnyBatch = BatchLike | DistributedBatch
+Result = TypeVar("Result")
 
 _CALLS = ("a lookup", "update", "gradients", "sample_weight_gradients", "apply", "save", "close")
 _STAGES = ("input_dist", "lookup", "output_dist", "gradient_dist", "update")
@@ -78,13 +79,21 @@ class Pipeline:
         self._buffers: dict[str, np.ndarray] = {}
         self._started = 0  # calls of input_dist
         self._waiting: list[Transit | None] = []  # its results since the last exchange; None if refused
-        self._mark = 0.0, 0
+        self._mark = 0.0, 0  # the clock, and the bytes sent, when the last stage ended
+        self._stage: str | None = None
 
     def _lap(self, stage: str | None = None) -> None:
+        self._stage = stage
         before, self._mark = self._mark, (time.perf_counter(), self.ranks.bytes_sent)
         if stage is not None:
             seconds, sent = self.stages[stage]
             self.stages[stage] = Stage(seconds + self._mark[0] - before[0], sent + self._mark[1] - before[1])
+
+    def together(self, call: Callable[[], Result]) -> Result:
+        """`Ranks.together`, with the wait at its end counted to the last stage."""
+        result = self.ranks.together(call)
+        self._lap(self._stage)
+        return result
 
     def _cutter(self, places: tuple[int, ...] | None) -> Cutter:
         if places is None or len(places) == len(self.schema.outputs):

@@ -69,7 +69,7 @@ def _collective(
     def call(
         self: "ShardedEmbeddingBagCollection", /, *arguments: Arguments.args, **options: Arguments.kwargs
     ) -> Result:
-        return self._pipeline.ranks.together(lambda: located(self, *arguments, **options))
+        return self._pipeline.together(lambda: located(self, *arguments, **options))
 
     return call
 
