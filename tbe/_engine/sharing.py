@@ -12,7 +12,7 @@ import numpy as np
 
 from jagged.backend import rows
 from jagged.backend.compiler.primitives import atomic_add
-from jagged.backend.devices import CPU, move
+from jagged.backend.devices import move
 from jagged.backend.dtypes import FLOAT32, INT64, MAX_BATCH, Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, item_kernel
@@ -104,7 +104,7 @@ def _gather_kernel(shape: RowShape, gradients: Dense, sums: Dense, clamped: bool
         if bag < stored[f, BAGS]:
             total, number = new_row(), stored[f, FIRST_BAG] + bag
             for place in range(ends[number] - uses[number], ends[number]):
-                sample = order[place] - features[f, FIRST_BAG]
+                sample = (order[place] & 0xFFFF_FFFF) - features[f, FIRST_BAG]
                 if 0 <= sample < features[f, BAGS]:
                     element = features[f, START] + sample * features[f, STRIDE]
                     add_gradient(total, gradient + element * itemsize, _ONE, limit)
@@ -116,7 +116,8 @@ def _gather_kernel(shape: RowShape, gradients: Dense, sums: Dense, clamped: bool
 def gather(plan: Plan[Any], stored: Layout, sharing: Sharing, gradient: Array, limit: float | None) -> Array:
     """From the output's gradient, clamped, to the float32 gradient of each stored bag."""
     device, xp, out = plan.device, plan.device.xp, plan.device.rows((stored.size,), FLOAT32)
-    order = sharing.stored_bags.argsort(kind="stable") if device is CPU else xp.argsort(sharing.stored_bags)
+    order = (sharing.stored_bags << 32) + xp.arange(len(sharing.stored_bags), dtype=INT64)
+    order.sort()  # by stored bag, then by sample; several times as fast as a stable argsort
     runs = order, xp.cumsum(sharing.uses), sharing.uses
     for group in plan.lookups:
         part = slice(group.features.start, group.features.stop)

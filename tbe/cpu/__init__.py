@@ -1,1 +1,1 @@
-"""The CPU kernels. Internal; `tbe.cuda` has the same files and the same stages."""
+"""The CPU kernels. Internal; `tbe.cuda` has the same stages, in files of the same names."""
