@@ -45,5 +45,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def write_between_markers(page: Path, name: str, text: str) -> None:
-    before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->)(.*)(?=<!-- end {name} -->)", page.read_text())
-    page.write_text(f"{before}\n{text}\n{after}")
+    before, _, after = re.split(
+        rf"(?s)(?<=<!-- {name} -->)(.*)(?=<!-- end {name} -->)", page.read_text("utf-8")
+    )
+    page.write_text(f"{before}\n{text}\n{after}", "utf-8", newline="\n")

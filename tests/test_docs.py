@@ -12,10 +12,10 @@ OPTIONAL = ("torch", "torchrec", "mpi4py", "fbgemm_gpu")
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda page: page.name
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name
 )
 def test_examples_run(page, tmp_path):
-    code = "\n".join(BLOCK.findall(page.read_text()))
+    code = "\n".join(BLOCK.findall(page.read_text("utf-8")))
     missing = [
         name for name in OPTIONAL if re.search(rf"(import|from) {name}\b", code) and not find_spec(name)
     ]
@@ -26,5 +26,5 @@ def test_examples_run(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", BLOCK.sub("", page.read_text()))
+    targets = re.findall(r"\]\((?!http)([^)#]+)", BLOCK.sub("", page.read_text("utf-8")))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -25,11 +25,12 @@ def host(array):
 
 def run_python(code, *, check=True, timeout=300, **environment):
     """Run `code` in a new process that can import the checkout."""
+    path = f"{ROOT}{os.pathsep}{ROOT / 'tests' / 'support'}"
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
-        env={**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests' / 'support'}", **environment},
+        env={**os.environ, "PYTHONPATH": path, "PYTHONIOENCODING": "utf-8", **environment},
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         timeout=timeout,
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr

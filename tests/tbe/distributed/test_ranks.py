@@ -49,7 +49,9 @@ def test_check(failures, name):
 
 
 def test_the_manuals_example_runs_on_two_ranks(tmp_path):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / "sharding.md").read_text(), re.S | re.M)
+    blocks = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / "docs" / "sharding.md").read_text("utf-8"), re.S | re.M
+    )
     status, output = mpiexec(2, "-c", "\n".join(blocks), cwd=tmp_path)
     assert status == 0, output
     assert tbe.load(tmp_path / "checkpoint").step == 5
