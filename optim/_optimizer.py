@@ -115,7 +115,9 @@ class Optimizer(PickledByName, metaclass=_Sealing):
     @follows_data
     def init(self, params: Params | None = None, *, weight: Array | None = None) -> State:
         """Fresh state for a NumPy or CuPy array that the caller owns, or for a dict of them."""
-        return _standalone.init(self, weight if params is None else params)
+        if (params := weight if params is None else params) is None:
+            raise TypeError("init needs params: an array, or a dict of them")
+        return _standalone.init(self, params)
 
     @follows_data
     def apply(
@@ -140,6 +142,8 @@ class Optimizer(PickledByName, metaclass=_Sealing):
         array([-0.5, -1. ], dtype=float32)
         """
         params, grads = weight if params is None else params, sparse_gradient if grads is None else grads
+        if params is None or state is None or grads is None:
+            raise TypeError("apply needs params, the state that optimizer.init gave for them, and grads")
         _standalone.apply(self, params, state, grads)
 
 

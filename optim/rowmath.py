@@ -8,6 +8,7 @@ Each function takes rows, per-row values and plain numbers, in a kernel and in N
 array([ 0.6, -0.7], dtype=float32)
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from optim._compiler.symbols import Symbol
 
 __all__ = ["abs", "clip", "exp", "log", "maximum", "mean", "minimum", "norm", "sign", "sqrt", "sum", "where"]
 
-Row = Any  # a row, a per-row value or a number
+# A row, a per-row value or a number. Arrays and numbers stand in for it, and have the same operators.
+Row = Symbol | np.ndarray | float
 
 
-def _elementwise(function: Any, *operands: Row) -> Row:
+def _elementwise(function: Callable[..., Any], *operands: Row) -> Row:
     result = function(*operands)
     # A NumPy float64 would turn the float32 rows that it meets into float64; a Python float does not.
     return float(result) if isinstance(result, np.float64) else result

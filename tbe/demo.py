@@ -59,16 +59,19 @@ class Model:
             name: put(rng.normal(0, shape[0] ** -0.5, shape).astype(np.float32))
             for name, shape in {"first": (DIM * len(tables), HIDDEN), "second": (HIDDEN,)}.items()
         }
+        self.first, self.second = self.layers.values()
         self.optimizer = SGD(lr=0.1)
         self.state = self.optimizer.init(self.layers)
 
     def predict(self, batch: KeyedJaggedTensor) -> Array:
         """The stars that each sample's user would give its movie."""
-        return TYPICAL + relu(self.bags(batch).values() @ self.layers["first"]) @ self.layers["second"]
+        return TYPICAL + relu(self.bags(batch).values() @ self.first) @ self.second
 
-    def step(self, batch: KeyedJaggedTensor, stars: Array) -> Array:
+    def step(self, batch: KeyedJaggedTensor, stars: Array, lr: float = 0.1) -> Array:
         """One step down the squared error. Returns the batch's RMSE before it, still on the device."""
-        first, second = self.layers.values()
+        first, second = self.first, self.second
+        if lr != self.optimizer.lr:
+            self.optimizer.lr = lr
         pooled = self.bags(batch).values()  # every table in one call: (samples, 4 * DIM)
         hidden = relu(pooled @ first)
         error = TYPICAL + hidden @ second - stars

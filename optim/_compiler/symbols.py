@@ -104,7 +104,7 @@ def _logical(operation: str) -> Callable[..., Any]:
     return method
 
 
-def _in_place(operate: Callable[..., "Symbol"]) -> Callable[..., Any]:
+def _in_place(operate: Any) -> Callable[..., Any]:
     """As in NumPy, every name for a row sees the change, but a per-row value is a plain number."""
 
     def method(self: "Symbol", other: object) -> "Symbol":

@@ -39,7 +39,7 @@ class Adagrad(Optimizer):
         checks.non_negative(self, "lr", "weight_decay")
         checks.positive(self, "eps")
 
-    def rule(self, t: int, w: Row, g: Row, s: Row) -> Row:
+    def rule(self, t: int, w: Row, g: Row, s: Row) -> tuple[Row, ...]:
         g = with_decay(g, self.weight_decay, w)
         s = s + g * g
         return w - self.lr * g / (sqrt(s) + self.eps), s
@@ -83,7 +83,7 @@ class RowwiseAdagrad(Optimizer):
         if self.weight_decay_mode not in ("l2", "decoupled"):
             raise ValueError(f"weight_decay_mode must be 'l2' or 'decoupled', got {self.weight_decay_mode!r}")
 
-    def rule(self, t: int, w: Row, g: Row, s: Row) -> Row:
+    def rule(self, t: int, w: Row, g: Row, s: Row) -> tuple[Row, ...]:
         if self.weight_decay_mode == "l2":
             g = with_decay(g, self.weight_decay, w)
         else:

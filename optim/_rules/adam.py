@@ -32,7 +32,7 @@ class Moments(Optimizer):
     def check(self) -> None:
         checks.non_negative(self, "lr", "weight_decay")
         checks.positive(self, "eps")
-        checks.betas(self)
+        checks.betas(self, self.betas)
 
     def _direction(self, t: Row, w: Row, g: Row, squared: Row, m: Row, v: Row) -> tuple[Row, Row, Row]:
         beta1, beta2 = self.betas
@@ -78,7 +78,7 @@ class Adam(Moments):
         if self.rowwise_bias_correction not in (False, True):
             raise TypeError(f"rowwise_bias_correction must be a bool, got {self.rowwise_bias_correction!r}")
 
-    def rule(self, t: int, w: Row, g: Row, m: Row, v: Row, count: Row = None) -> Row:
+    def rule(self, t: int, w: Row, g: Row, m: Row, v: Row, count: Row | None = None) -> tuple[Row, ...]:
         if count is None:
             r, m, v = self._direction(t, w, g, g * g, m, v)
             return w - self.lr * r, m, v
@@ -108,6 +108,6 @@ class PartialRowwiseAdam(Moments):
 
     state = {"m": PER_ELEMENT, "v": PER_ROW}
 
-    def rule(self, t: int, w: Row, g: Row, m: Row, v: Row) -> Row:
+    def rule(self, t: int, w: Row, g: Row, m: Row, v: Row) -> tuple[Row, ...]:
         r, m, v = self._direction(t, w, g, mean(g * g), m, v)
         return w - self.lr * r, m, v

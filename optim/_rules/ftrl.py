@@ -39,7 +39,7 @@ class FTRL(Optimizer):
     def check(self) -> None:
         checks.non_negative(self, "lr", "beta", "l1", "l2")
 
-    def rule(self, t: int, w: Row, g: Row, z: Row, n: Row) -> Row:
+    def rule(self, t: int, w: Row, g: Row, z: Row, n: Row) -> tuple[Row, ...]:
         if np.float32(self.lr) < np.finfo(np.float32).tiny:  # as in a warm-up from 0
             return w, z, n
         before, n = sqrt(n), n + g * g

@@ -34,7 +34,7 @@ class LAMB(Moments):
 
     state = {"m": PER_ELEMENT, "v": PER_ELEMENT}
 
-    def rule(self, t: int, w: Row, g: Row, m: Row, v: Row) -> Row:
+    def rule(self, t: int, w: Row, g: Row, m: Row, v: Row) -> tuple[Row, ...]:
         r, m, v = self._direction(t, w, g, g * g, m, v)
         return w - self.lr * _trust(w, r) * r, m, v
 
@@ -61,6 +61,6 @@ class PartialRowwiseLAMB(Moments):
 
     state = {"m": PER_ELEMENT, "v": PER_ROW}
 
-    def rule(self, t: int, w: Row, g: Row, m: Row, v: Row) -> Row:
+    def rule(self, t: int, w: Row, g: Row, m: Row, v: Row) -> tuple[Row, ...]:
         r, m, v = self._direction(t, w, g, mean(g * g), m, v)
         return w - self.lr * _trust(w, r) * r, m, v

@@ -40,7 +40,7 @@ class SGD(Optimizer):
     def check(self) -> None:
         checks.non_negative(self, "lr", "momentum", "weight_decay")
 
-    def rule(self, t: int, w: Row, g: Row, m: Row = None) -> Row:
+    def rule(self, t: int, w: Row, g: Row, m: Row | None = None) -> Row | tuple[Row, ...]:
         g = with_decay(g, self.weight_decay, w)
         if m is None:
             return w - self.lr * g

@@ -55,7 +55,8 @@ def test_a_table_of_zeros_takes_memory_only_for_its_trained_rows(tmp_path):
             return bags
 
         def make(rows):
-            return tbe.EmbeddingBagCollection([tbe.Table("t", rows, 64, init="zeros")], optimizer=optim.Adagrad())
+            table = tbe.Table("t", rows, 64, init="zeros", optimizer=optim.Adagrad())
+            return tbe.EmbeddingBagCollection([table])
 
         train(make(1), 0)
         path, before = {str(tmp_path / "model")!r}, resident()
