@@ -21,7 +21,7 @@ class CpuPlan(Plan[Runs]):
     ) -> None:  # fmt: skip
         super().__init__(schema, stores, device, settings, lags)
         self._first_features = np.array(self.first_features, np.int64)
-        self._row_bits = max(store.table.num_embeddings - 1 for store in self.stores).bit_length()
+        self._row_bits = max((s.table.num_embeddings - 1 for s in self.stores), default=0).bit_length()
         self._lookup_kernels: forward.Kernels = {}
         self._step_kernels: update.Kernels = {}
 
