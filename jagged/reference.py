@@ -25,6 +25,7 @@ def offsets_from_lengths(lengths: Sequence[int]) -> np.ndarray:
 
 
 def to_bags(values: np.ndarray, lengths: Sequence[int]) -> Bags:
+    """Cut `values` into bags of those lengths."""
     offsets = offsets_from_lengths(lengths)
     return [values[offsets[i] : offsets[i + 1]] for i in range(len(lengths))]
 
@@ -72,6 +73,7 @@ def expand(bags: Bags, stride_per_key: Sequence[int], inverse_indices: np.ndarra
 
 
 def keep_last(bags: Bags, n: int) -> Bags:
+    """The last `n` values of each bag."""
     return [bag[max(len(bag) - n, 0) :] for bag in bags]
 
 
@@ -140,6 +142,7 @@ def segment_softmax_backward(grad: np.ndarray, output: np.ndarray, lengths: Sequ
 
 
 def positions_in_bag(lengths: Sequence[int]) -> np.ndarray:
+    """Each value's position within its bag."""
     return np.array([position for length in lengths for position in range(length)], np.int64)
 
 

@@ -46,16 +46,16 @@ if TYPE_CHECKING:
 class KeyedJaggedTensor(Container):
     """A bag of values for each key and sample. All bags of the first key come first.
 
+    Give `lengths`, `offsets` (one entry more than there are bags) or both. With `stride_per_key`, each
+    key has its own number of bags, and `inverse_indices[k, b]` says which bag of key k belongs to sample
+    b. Values, which are 1-D or `(N, D)`, and weights are shared with the caller; everything else is copied.
+
     >>> batch = KeyedJaggedTensor(["user", "clicked"], [0, 5, 3, 7], lengths=[1, 1, 2, 0])
     >>> batch
     KeyedJaggedTensor({
         'user': [[0], [5]],
         'clicked': [[3, 7], []],
     }, stride=2, dtype=int64, device='cpu')
-
-    With `stride_per_key`, each key has its own number of bags, and `inverse_indices[k, b]` says
-    which bag of key k belongs to sample b. Values, which are 1-D or `(N, D)`, and weights are
-    shared with the caller; everything else is copied.
     """
 
     _layout = KeyLayout((), (), 0)
@@ -280,8 +280,11 @@ class KeyedJaggedTensor(Container):
     ) -> Self:
         """The samples `indices` of every key, in any order, repeats allowed; or those where a mask is true.
 
+        `indices` may be on the host for any batch. One outside the samples is an `IndexError`. The result
+        stores a bag for every sample.
+
         Positions read no device if `selected_lengths_sum` gives the result's number of values, or
-        `is_permutation` promises each sample once. The result stores a bag for every sample.
+        `is_permutation` promises each sample once. Of CUDA indices, only the result's size checks that.
 
         >>> KeyedJaggedTensor.from_lists({"a": [[1, 2], [3]]}).index_select([1, 1, 0]).to_lists()
         {'a': [[3], [3], [1, 2]]}
@@ -297,7 +300,10 @@ class KeyedJaggedTensor(Container):
     def batches(
         self, batch_size: int, *, shuffle: bool = False, seed: int | np.random.Generator | None = None
     ) -> Iterator[tuple[np.ndarray, Self]]:
-        """One pass over the samples, as `(sample_indices, batch)`. The last batch may be smaller."""
+        """One pass over the samples, as `(sample_indices, batch)`. The last batch may be smaller.
+
+        The indices are NumPy's. `seed` may be a `Generator`, for a new order in each epoch.
+        """
         step, samples = checked_integer(batch_size, "batch_size", 1), self._layout.common_samples("batches")
         order = np.random.default_rng(seed).permutation(samples) if shuffle else np.arange(samples)
         parts = (order[first : first + step] for first in range(0, samples, step))
@@ -309,7 +315,7 @@ class KeyedJaggedTensor(Container):
 
     @staticmethod
     def concat_batches(kjt_list: Iterable["KeyedJaggedTensor"]) -> "KeyedJaggedTensor":
-        """The samples of several batches with the same keys."""
+        """The samples of several batches that have the same keys in the same order."""
         return _joined(by_sample.concat_batches, [part.expand() for part in _as_batches(kjt_list)])
 
     @follows_data
@@ -332,7 +338,10 @@ class KeyedJaggedTensor(Container):
 
     @follows_data
     def to(self, device: DeviceLike) -> Self:
-        """This batch on "cpu", "cuda" or a numbered GPU such as "cuda:1"."""
+        """This batch on "cpu", "cuda" or a numbered GPU such as "cuda:1".
+
+        A batch that is there already is returned as it is. A host batch of up to 4 MiB goes in one upload.
+        """
         if (target := get_device(device)) is self._device:
             return self
         if self._device is CPU:

@@ -24,6 +24,9 @@ class KeyedTensor(Stateful):
 
     With another `key_dim` the blocks lie along that axis, and the array has one to three axes.
 
+    It works with `np.asarray` on the host, and with DLPack wherever its array does; NumPy refuses to
+    export bfloat16.
+
     >>> pooled = KeyedTensor(["user", "item"], [1, 2], [[1, 2, 3], [4, 5, 6]])
     >>> pooled["item"]
     array([[2, 3],
@@ -97,6 +100,7 @@ class KeyedTensor(Stateful):
         return self._values.nbytes
 
     def __getitem__(self, key: str) -> Array:
+        """A view of a key's block."""
         return self._values[look_up(key, self._blocks)]
 
     def __contains__(self, key: object) -> bool:

@@ -166,8 +166,14 @@ def block_bucketize(
     """Split every bag among `num_buckets` buckets, keeping the order within a bag.
 
     With S = `block_sizes[key]`, an id x below `S * num_buckets` goes to bucket `x // S` as `x % S`.
-    Any other id, read as unsigned, goes to bucket `x % num_buckets` as `x // num_buckets`. For uneven
-    blocks, give each key a row of `num_buckets + 1` boundaries. Nothing is read from the device.
+    Any other id, read as unsigned, goes to bucket `x % num_buckets` as `x // num_buckets`, so check ids
+    first if they may lie outside the table. For uneven blocks, give each key a row of `num_buckets + 1`
+    boundaries that starts at 0. Nothing is read from the device.
+
+    - `stride_per_key`: the bags of each key, if they differ.
+    - `keep_original_indices`: ids are routed, but not renumbered.
+    - `return_positions`: fills `positions`, where each output id stood in its bag.
+    - `return_permute`: fills `unbucketize_permute`, where each input id went.
 
     >>> block_bucketize([3, 2], [7, 1, 13, 5, 2], [5], 2)[:2]
     (array([1, 1, 2, 1]), array([1, 2, 2, 6, 0]))

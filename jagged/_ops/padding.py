@@ -150,7 +150,8 @@ def jagged_to_padded_dense(
 ) -> Array:
     """Bags as a `(B, max_length)` or `(B, max_length, D)` array: cut, or padded, on the right.
 
-    `max_length` defaults to the longest bag, which reads the device.
+    `max_length` defaults to the longest bag, which reads the device. A padding value that integer values
+    cannot hold is refused.
 
     >>> jagged_to_padded_dense([1, 2, 3, 4], [0, 3, 3, 4], 2, padding_value=-1).tolist()
     [[1, 2], [-1, -1], [4, -1]]

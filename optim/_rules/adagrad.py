@@ -40,6 +40,7 @@ class Adagrad(Optimizer):
         checks.positive(self, "eps")
 
     def rule(self, t: int, w: Row, g: Row, s: Row) -> tuple[Row, ...]:
+        """The new row, and each element's sum of squared gradients."""
         g = with_decay(g, self.weight_decay, w)
         s = s + g * g
         return w - self.lr * g / (sqrt(s) + self.eps), s
@@ -84,6 +85,7 @@ class RowwiseAdagrad(Optimizer):
             raise ValueError(f"weight_decay_mode must be 'l2' or 'decoupled', got {self.weight_decay_mode!r}")
 
     def rule(self, t: int, w: Row, g: Row, s: Row) -> tuple[Row, ...]:
+        """The new row, and its sum of mean squared gradients."""
         if self.weight_decay_mode == "l2":
             g = with_decay(g, self.weight_decay, w)
         else:

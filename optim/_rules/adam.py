@@ -70,6 +70,7 @@ class Adam(Moments):
 
     @property
     def state(self) -> dict[str, StateKind]:
+        """`m` and `v` for each element; with `rowwise_bias_correction`, a `count` for each row."""
         count = {"count": PER_ROW} if self.rowwise_bias_correction else {}
         return {"m": PER_ELEMENT, "v": PER_ELEMENT, **count}
 
@@ -79,6 +80,7 @@ class Adam(Moments):
             raise TypeError(f"rowwise_bias_correction must be a bool, got {self.rowwise_bias_correction!r}")
 
     def rule(self, t: int, w: Row, g: Row, m: Row, v: Row, count: Row | None = None) -> tuple[Row, ...]:
+        """The new row, both moments and, if it is kept, the row's count of updates."""
         if count is None:
             r, m, v = self._direction(t, w, g, g * g, m, v)
             return w - self.lr * r, m, v
@@ -109,5 +111,6 @@ class PartialRowwiseAdam(Moments):
     state = {"m": PER_ELEMENT, "v": PER_ROW}
 
     def rule(self, t: int, w: Row, g: Row, m: Row, v: Row) -> tuple[Row, ...]:
+        """The new row, its first moments and its one second moment."""
         r, m, v = self._direction(t, w, g, mean(g * g), m, v)
         return w - self.lr * r, m, v

@@ -40,6 +40,7 @@ class FTRL(Optimizer):
         checks.non_negative(self, "lr", "beta", "l1", "l2")
 
     def rule(self, t: int, w: Row, g: Row, z: Row, n: Row) -> tuple[Row, ...]:
+        """The new row, `z` and `n`."""
         if np.float32(self.lr) < np.finfo(np.float32).tiny:  # as in a warm-up from 0
             return w, z, n
         before, n = sqrt(n), n + g * g

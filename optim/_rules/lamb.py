@@ -35,6 +35,7 @@ class LAMB(Moments):
     state = {"m": PER_ELEMENT, "v": PER_ELEMENT}
 
     def rule(self, t: int, w: Row, g: Row, m: Row, v: Row) -> tuple[Row, ...]:
+        """The new row, and both moments."""
         r, m, v = self._direction(t, w, g, g * g, m, v)
         return w - self.lr * _trust(w, r) * r, m, v
 
@@ -62,5 +63,6 @@ class PartialRowwiseLAMB(Moments):
     state = {"m": PER_ELEMENT, "v": PER_ROW}
 
     def rule(self, t: int, w: Row, g: Row, m: Row, v: Row) -> tuple[Row, ...]:
+        """The new row, its first moments and its one second moment."""
         r, m, v = self._direction(t, w, g, mean(g * g), m, v)
         return w - self.lr * _trust(w, r) * r, m, v

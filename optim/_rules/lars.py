@@ -39,6 +39,7 @@ class LARS(Optimizer):
         checks.non_negative(self, "lr", "momentum", "eta", "weight_decay")
 
     def rule(self, t: int, w: Row, g: Row, m: Row) -> tuple[Row, ...]:
+        """The new row, and its momentum."""
         size, step = norm(w), norm(g)
         undefined = (size == 0) | (step == 0)
         trust = where(undefined, 1, self.eta * size / where(undefined, 1, step + self.weight_decay * size))

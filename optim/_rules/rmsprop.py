@@ -41,6 +41,7 @@ class RMSProp(Optimizer):
         checks.decay_rate(self, "alpha", self.alpha)
 
     def rule(self, t: int, w: Row, g: Row, v: Row) -> tuple[Row, ...]:
+        """The new row, and each element's running mean of squared gradients."""
         g = with_decay(g, self.weight_decay, w)
         v = self.alpha * v + (1 - self.alpha) * (g * g)
         return w - self.lr * g / (sqrt(v) + self.eps), v

@@ -35,12 +35,14 @@ class SGD(Optimizer):
 
     @property
     def state(self) -> dict[str, StateKind]:
+        """`momentum` for each element, unless that setting is 0."""
         return {"momentum": PER_ELEMENT} if self.momentum else {}
 
     def check(self) -> None:
         checks.non_negative(self, "lr", "momentum", "weight_decay")
 
     def rule(self, t: int, w: Row, g: Row, m: Row | None = None) -> Row | tuple[Row, ...]:
+        """The new row and, if it is kept, its momentum."""
         g = with_decay(g, self.weight_decay, w)
         if m is None:
             return w - self.lr * g

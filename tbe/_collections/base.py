@@ -68,9 +68,12 @@ class Collection(PickledByName):
     ) -> KeyedJaggedTensor:
         """A host batch of rows, from what `KeyedJaggedTensor.from_frame` takes or a batch of raw integers.
 
-        It reads `features`, by default all that the tables need, and `weights` as `from_frame` does.
-        `admit` is True, or the features whose ids an `IdMap` counts. A row that gets a new owner is reset
-        in every table of that map, which makes earlier batches stale: train on each before the next.
+        It reads `features`, by default all that the tables need, and `weights` as `from_frame` does. Other
+        columns are ignored. A batch keeps its weights and shared bags, and a shared bag's ids count once.
+
+        `admit` is True, or the features whose ids an `IdMap` counts; leave out a history, which repeats its
+        events. No id that is read is evicted. A row that gets a new owner is reset in every table of that
+        map, which makes earlier batches stale: train on each before the next.
 
         >>> from jagged import IdMap
         >>> from tbe import EmbeddingBagCollection
@@ -83,7 +86,7 @@ class Collection(PickledByName):
         return self._encoding.encode(data, features, admit, weights)
 
     def bounds_errors(self) -> int:
-        """How many ids lookups and updates have skipped for being outside their tables."""
+        """How many ids outside their tables have been skipped, counted by each call that met them."""
         return self._engine.bounds.skipped()
 
     def _with(self, contents: Contents, device: Device) -> Self:

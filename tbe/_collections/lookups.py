@@ -14,6 +14,7 @@ from tbe._collections.base import Collection
 def pool(self: Collection, batch: BatchLike, *, features: Iterable[str] | None = None) -> KeyedTensor:
     """One row per sample: each feature's pooled bag, side by side in declared order.
 
+    A feature that feeds two tables is keyed `feature@table`. Keys that no table reads are ignored.
     With `features`, only those are looked up, and the batch needs no others.
     """
     return self._engine.pool(batch, features)
@@ -41,7 +42,8 @@ def scores(
 ) -> Array | dict[str, Array]:
     """One float32 per id: its row, dotted with its sample's query. Padding scores 0; weights play no part.
 
-    A dict of `(samples, dim)` queries by output gives a dict of scores. An array shaped like the pooled
-    output gives one score for each of `batch.values()`. The features must pool by sum.
+    A dict of `(samples, dim)` queries by output gives a dict of flat scores. An array shaped like the
+    pooled output gives one score for each of `batch.values()`: the sum over the tables that its feature
+    feeds, or 0 if none. The features must pool by sum. No row is copied out.
     """
     return self._engine.scores(batch, queries)

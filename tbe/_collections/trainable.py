@@ -102,8 +102,9 @@ class Trainable(Collection):
 
     @follows_data
     def resize(self, table: str | Table, num_embeddings: int, *, encoder: Encoder | None = None) -> None:
-        """Grow a table, keeping its rows, their state and the step count. Views taken earlier go stale.
+        """Grow a table, keeping its rows, their state and the step count.
 
+        New rows are drawn as in `reset_rows`. Views taken earlier keep the old memory alive, and go stale.
         `encoder` replaces the table's, and should keep the rows of its ids, as `Vocabulary.extend` does.
         """
         with self._engine.lock():
@@ -123,10 +124,20 @@ class Trainable(Collection):
 class EmbeddingBagCollection(Trainable):
     """Tables that pool each bag of ids into one row, and train themselves.
 
-    `optimizer` serves the tables that name none, and defaults to `SGD()`. Under
-    `bounds_check="warn"` or `"ignore"`, an id outside its table counts as padding. With
-    `check_finite`, a gradient or per-sample weight that is NaN or infinite is refused. `encoders`
-    gives tables the `Vocabulary`, `Hasher` or `IdMap` with which `encode` reads raw ids.
+    - `optimizer`: serves the tables that name none; by default `SGD()`. It is held by reference.
+    - `output_dtype`: "float32", "float16" or "bfloat16". The output is rounded once, inside the kernel.
+    - `device`: "cpu", "cuda" for the current GPU, or a numbered one such as "cuda:1".
+    - `bounds_check`: under "raise", an id outside its table is an `IndexError`. Under "warn" and
+      "ignore" it counts as padding.
+    - `stochastic_rounding`: whether updated 16-bit rows are rounded without bias, or to nearest.
+    - `seed`: seeds the rows and the rounding. None draws one, and keeps it.
+    - `check_finite`: if true, a NaN or infinite gradient or per-sample weight is a `ValueError` before
+      any write. On a GPU it costs a read.
+    - `encoders`: by table, the `Vocabulary`, `Hasher` or `IdMap` with which `encode` reads raw ids.
+      They are held by reference.
+
+    A batch is a `KeyedJaggedTensor`, or a dict of `JaggedTensor`, 1-D arrays (one id a sample) or 2-D
+    arrays (a fixed number).
 
     >>> import numpy as np
     >>> from jagged import KeyedJaggedTensor

@@ -41,12 +41,22 @@ def check_optimizer(optimizer: object, owner: str) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Table(PickledByName):
-    """What a table is, without its memory; one description can serve several collections.
+    """What a table is, without its memory. It is immutable, and can serve several collections.
 
-    `features` names the batch keys that it looks up, and defaults to its own name; a dict gives each
-    its own pooling. `init` is "uniform" (within +-`init_scale`), "normal" (of that deviation), "zeros",
-    an array that each collection copies, or `f(rng, shape)`, which is called once for each block of
-    rows. `init_scale` defaults to sqrt(1 / rows). Ids equal to `padding_idx` are left out of every bag.
+    - `features`: the batch keys that it looks up, which share its rows and state; by default its own
+      name. A dict, such as `{"history": "mean", "item": "sum"}`, gives each its own pooling.
+    - `pooling`: "sum", "mean" or "max". Within a table, max does not mix with the others.
+    - `dtype`: "float32", "float16" or "bfloat16". Sums and optimizer state are float32 regardless.
+    - `init`: "uniform", within +-`init_scale`; "normal", of that deviation; "zeros", which takes memory
+      only for the 4 KiB pages that are trained, and so does without the speed of huge pages; an array,
+      which each collection copies; or `f(rng, shape)`, which is called once for each block of rows.
+    - `init_scale`: by default sqrt(1 / rows).
+    - `optimizer`: overrides the collection's.
+    - `padding_idx`: an id that is left out of pools, counts and gradients. Negative ones count from the end.
+    - `trainable`: a frozen table has no optimizer, state or gradient.
+
+    Rows are drawn in blocks of `2**18 // dim`, each seeded by the collection's seed, the table's name and
+    the block's number. A table therefore starts the same on any device and under any sharding.
 
     >>> Table("items", num_embeddings=1000, embedding_dim=16, features=["clicked", "bought"]).features
     ('clicked', 'bought')
