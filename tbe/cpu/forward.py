@@ -29,8 +29,8 @@ from tbe._tables.fields import (
 )
 from tbe._tables.plan import Plan, Runs
 
-# By the output's dtype, whether it is large and whether there are weights: each kernel, and its features.
-Kernels = dict[tuple[np.dtype, bool, bool], list[tuple[DirectKernel, int, int]]]
+# By the output's dtype, and whether it is large, weighted and of shared bags: each kernel, and its features.
+Kernels = dict[tuple[np.dtype, bool, bool, bool], list[tuple[DirectKernel, int, int]]]
 
 _ONE = np.float32(1)
 _BYTES_PER_CLAIM = 1 << 18
@@ -44,7 +44,7 @@ def ids_ahead(row_bytes: int) -> int:
 
 @functools.cache
 def _kernel(
-    shape: RowShape, table_rows: Format, output: Dense, maximum: bool, weighted: bool
+    shape: RowShape, table_rows: Format, output: Dense, maximum: bool, weighted: bool, shared: bool
 ) -> DirectKernel:
     row_bytes, itemsize = table_rows.row_bytes(shape.dim), output.itemsize
     new_row, prefetch_row = rows.new_row(shape), rows.prefetch_row(row_bytes)
@@ -56,6 +56,8 @@ def _kernel(
         thread: int, threads: int, first: int, count: int, claims: Array, bags: Bags, out: int
     ) -> None:
         features, ids, offsets, weights = bags.features, bags.ids, bags.offsets, bags.weights
+        if not shared:  # tell the compiler, so that it drops the test from every bag
+            bags = Bags(features, ids, offsets, weights, bags.uses[:0], bags.status)
         for turn in range(count):
             # Threads start on different features, so that a table's hot rows stay in one core's cache.
             f = first + (turn + thread * count // threads) % count
@@ -94,16 +96,16 @@ def _kernel(
 
 def lookup(plan: Plan[Runs], known: Kernels, bags: Bags, out: Array) -> None:
     """Fill `out`, with one kernel call per thread for each kind of table."""
-    address, dtype, weighted = CPU.address(out), out.dtype, len(bags.weights) > 0
+    address, dtype, weighted, shared = CPU.address(out), out.dtype, len(bags.weights) > 0, len(bags.uses) > 0
     large = out.nbytes >= _STREAMED_FROM and address % CACHE_LINE == 0
-    kernels = known.get((dtype, large, weighted))
+    kernels = known.get((dtype, large, weighted, shared))
     if kernels is None:
         # An output that no cache would hold is written in whole lines, which saves reading them first.
         # The atomic claim after a thread's last store makes such stores visible.
         streamed = large and plan.granule * dtype.itemsize % CACHE_LINE == 0
         output = Dense(dtype.name, CACHE_LINE, streamed=True) if streamed else Dense.on("cpu", dtype.name)
-        kernels = known[dtype, large, weighted] = [
-            (_kernel(g.shape, g.rows, output, g.maximum, weighted), g.features.start, len(g.features))
+        kernels = known[dtype, large, weighted, shared] = [
+            (_kernel(g.shape, g.rows, output, g.maximum, weighted, shared), g.features.start, len(g.features))
             for g in plan.lookups
         ]
     variant, claims, calls = (bags.ids.dtype, bags.offsets.dtype), np.zeros(len(plan.order), np.int64), []

@@ -96,13 +96,14 @@ def linearize(bags: Bags, runs: Runs, s: int, pairs: Array) -> int:
     for f in range(share[FEATURE], after[FEATURE] + (after[SAMPLE] > 0)):
         feature = bags.features[f]
         limit, padding, first_bag = feature[ROWS], feature[PADDING], feature[FIRST_BAG]
+        first_element, stride = feature[START], feature[STRIDE]
         end = after[SAMPLE] if f == after[FEATURE] else feature[BAGS]
         for sample in range(share[SAMPLE] if f == share[FEATURE] else 0, end):
             start, stop = bag_bounds(bags, first_bag + sample)
             if place + stop - start > room:
                 bags.status[BAD_OFFSETS] = 1
                 break
-            source, bad = feature[START] + sample * feature[STRIDE], 0
+            source, bad = first_element + sample * stride, 0
             if scaled:
                 _scale_bag(bags, f, start, stop, source, runs, place)
                 source = place
