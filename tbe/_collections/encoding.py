@@ -39,7 +39,8 @@ def _from_frame(
     sources = [source for source in weights.values() if isinstance(source, str)] if weights else []
     columns = _columns(frame, features + sources)
     if weights:  # `from_frame` makes no key of a column that it is told holds weights
-        weights = {f: columns[w] if isinstance(w, str) and w in features else w for f, w in weights.items()}
+        keys = set(features)
+        weights = {f: columns[w] if isinstance(w, str) and w in keys else w for f, w in weights.items()}
     return KeyedJaggedTensor.from_frame(columns, weights=weights, encoders=coders)
 
 
@@ -81,8 +82,8 @@ def _counted(admit: bool | Iterable[str], features: list[str]) -> set[str]:
         return set(features if admit else ())
     if isinstance(admit, str) or not isinstance(admit, Iterable):
         raise TypeError(f"admit must be a bool or a list of features, got {admit!r}")
-    names = list(admit)
-    if unknown := [name for name in names if name not in features]:
+    names, known = list(admit), set(features)
+    if unknown := [name for name in names if not isinstance(name, str) or name not in known]:
         raise KeyError(f"admit names {listed(unknown)}, but the features to encode are {listed(features)}")
     return set(names)
 
@@ -140,8 +141,8 @@ class Encoding:
         else:
             names = list({schema.outputs[place].feature: 0 for place in schema.places_of_features(features)})
             encoders = {name: encoders[name] for name in names if name in encoders}
-        for name in conflicts:
-            if name in names:
+        for name in names if conflicts else ():
+            if name in conflicts:
                 raise ValueError(conflicts[name])
         if weights is not None:
             if not isinstance(weights, Mapping):
@@ -164,20 +165,23 @@ class Encoding:
         with self._engine.lock():  # so that no resize brings another encoder
             names, encoders, weights = self._wanted(features, weights)
             counted = _counted(admit, names)
-            maps = {
-                m: self._tables_of(m)
-                for f in names
-                if f in counted and isinstance(m := encoders.get(f), IdMap)
-            }
-            raw: dict[str, RawIds] = {f: [] for f, encoder in encoders.items() if encoder in maps}
+            maps = self._tables_of(encoders.get(f) for f in names if f in counted)
+            raw: dict[str, RawIds] = {}
+            features_of: dict[Encoder, list[str]] = {id_map: [] for id_map in maps}
+            for feature, encoder in encoders.items():
+                if encoder in maps:
+                    raw[feature] = []
+                    features_of[encoder].append(feature)
             coders = {**encoders, **{f: functools.partial(_set_aside, raw, f) for f in raw}}
             batch = _read(data, names, cast(Coders, coders), weights)
             spans = dict(zip(names, np.split(batch.values(), batch.offset_per_key()[1:-1])))
 
             def prepare_writes(now: Snapshot, commit: Commit) -> Snapshot:
                 resets = []
+                others = [other._evictions.copy().values() for other in _with_id_maps if other is not self]
+                elsewhere = {id_map for pairs in others for id_map, _ in pairs}
                 for id_map, stores in maps.items():
-                    labels = {f"feature {f!r}": f for f in raw if encoders[f] is id_map}
+                    labels = {f"feature {f!r}": f for f in features_of[id_map]}
                     columns = {label: raw[f] for label, f in labels.items()}
                     admission = prepare_admission(
                         id_map, columns, [k for k in labels if labels[k] in counted]
@@ -185,7 +189,7 @@ class Encoding:
                     for label, feature in labels.items():
                         spans[feature][:] = admission.rows[label]
                     commit.calls += admission.commit
-                    self._follow(commit, id_map, stores, len(admission.new_rows))
+                    self._follow(commit, id_map, stores, len(admission.new_rows), id_map in elsewhere)
                     resets += [(store.table.name, admission.new_rows) for store in stores]
                 for table, rows in resets:
                     reset_rows(self._engine, now, commit, table, rows)
@@ -196,10 +200,13 @@ class Encoding:
                     self._engine.change(prepare_writes)
         return batch
 
-    def _tables_of(self, id_map: IdMap) -> list[Store]:
-        """The tables that an admission resets. Each must allow it, whether or not this batch has new ids."""
-        stores = [store for store in self._engine.now.stores.values() if store.encoder is id_map]
-        for store in stores:
+    def _tables_of(self, encoders: Iterable[Encoder | None]) -> dict[IdMap, list[Store]]:
+        """The tables that each map's admission resets. All must allow it, even for a batch of known ids."""
+        stores: dict[IdMap, list[Store]] = {m: [] for m in encoders if isinstance(m, IdMap)}
+        for store in self._engine.now.stores.values():
+            if not isinstance(store.encoder, IdMap) or store.encoder not in stores:
+                continue
+            stores[store.encoder].append(store)
             failure = f"cannot admit ids of {listed(store.table.features)}: table {store.table.name!r} is"
             if store.packed is not None:
                 raise TypeError(f"{failure} quantized, for inference only; encode without `admit`")
@@ -209,14 +216,15 @@ class Encoding:
                 )
         return stores
 
-    def _follow(self, commit: Commit, id_map: IdMap, stores: list[Store], new_rows: int) -> None:
+    def _follow(
+        self, commit: Commit, id_map: IdMap, stores: list[Store], new_rows: int, shared: bool
+    ) -> None:
         """Note an admission's evictions, and warn of rows that it leaves wrong."""
         evictions = new_rows - (len(id_map) - 1 - id_map.num_ids)
         if evictions <= 0:
             return
         names = [store.table.name for store in stores]
-        others = (other._evictions.copy().values() for other in _with_id_maps if other is not self)
-        if any(held is id_map for pairs in others for held, _ in pairs):
+        if shared:
             warn(
                 f"the IdMap of {listed(names)} is evicting ids, but it also serves another collection, whose "
                 "rows are not reset; keep its tables in one collection, or give the other a deep copy of it",

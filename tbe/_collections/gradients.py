@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Mapping
 
+from jagged.internal import abridged
 from jagged.pickling import PickledByName
 from optim import SparseGradient
 
@@ -24,6 +25,11 @@ class Gradients(PickledByName, dict[str, SparseGradient]):
         if not isinstance(factor, numbers.Real):
             return NotImplemented
         return Gradients({name: gradient * factor for name, gradient in self.items()})
+
+    def __repr__(self) -> str:
+        names = list(self)
+        items = abridged(len(names), lambda i: f"{names[i]!r}: {self[names[i]]!r}", 10)
+        return f"{{{', '.join(items)}}}"
 
     __radd__ = __add__
     __rmul__ = __mul__

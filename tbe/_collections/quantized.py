@@ -20,7 +20,7 @@ from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollecti
 from tbe._tables.encoders import EncodersByTable, checked_encoders
 from tbe._tables.packing import decode, encode, from_layout, parameters_of, to_layout
 from tbe._tables.quantized import BITS, Quantized
-from tbe._tables.schema import checked_tables
+from tbe._tables.schema import checked_tables, listed
 from tbe._tables.store import BoundsCheck, Contents, Store, checked_settings
 from tbe._tables.table import Table
 
@@ -35,7 +35,11 @@ def _by_table(values: Mapping[str, Value], tables: Sequence[Table], argument: st
     names = [table.name for table in tables]
     by_name = {key.name if isinstance(key, Table) else key: value for key, value in values.items()}
     if set(by_name) != set(names) or len(values) != len(names):
-        raise ValueError(f"{argument} must name each of the tables {names} once, got {list(by_name)}")
+        missing = [name for name in names if name not in by_name]
+        raise ValueError(
+            f"{argument} must name each of the tables {listed(names)} once, got {listed(by_name)}"
+            + (f", which lacks {listed(missing)}" if missing else "")
+        )
     return [by_name[name] for name in names]
 
 

@@ -199,7 +199,7 @@ class Engine:
                 raise ValueError("the batch has no per-sample weights to take a gradient for")
             products = per_id.dot_rows(call, gradient)
             self.bounds.settle(call)
-            return products[0] if len(products) == 1 else self.device.xp.sum(products, axis=0)
+            return per_id.sum_over_tables(call, products)
 
     def scores(self, batch: BatchLike, queries: GradientLike) -> Array | dict[str, Array]:
         by_key = isinstance(queries, Mapping)
@@ -222,7 +222,7 @@ class Engine:
             products = per_id.dot_rows(call, flat)
             self.bounds.settle(call)
             if not by_key:
-                return products[0] if len(products) == 1 else self.device.xp.sum(products, axis=0)
+                return per_id.sum_over_tables(call, products)
             offsets, found = key_offsets(call.source), {}
             for (key, feature, _, _), copy in zip(schema.outputs, schema.copies):
                 found[key] = products[copy, offsets[positions[feature]] : offsets[positions[feature] + 1]]

@@ -7,10 +7,12 @@ import numpy as np
 from jagged.backend import rows
 from jagged.backend.compiler.emitter import Buffer, Emitter, Vector
 from jagged.backend.compiler.primitives import primitive
+from jagged.backend.devices import CPU
 from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import ItemKernel, item_kernel
 from jagged.backend.rows import RowShape
+from jagged.internal import key_offsets
 from tbe._engine.calls import Call
 from tbe._tables.fields import (
     ADDRESS,
@@ -165,3 +167,21 @@ def dot_rows(call: Call, gradient: Array) -> Array:
     for group in plan.lookups:
         _launch(_dot_kernel(group.shape, group.rows, plan.format_of(gradient)), call, group, gradient, out)
     return out
+
+
+def sum_over_tables(call: Call, products: Array) -> Array:
+    """The lines of `dot_rows`, added up."""
+    plan = call.plan
+    if len(products) == 1:
+        return products[0]
+    if plan.device is not CPU:
+        return plan.device.xp.sum(products, axis=0)
+    # The later lines are mostly pages of zeros, which cost nothing until they are read.
+    total, offsets = products[0].copy(), key_offsets(call.source)
+    positions = plan.schema.positions(tuple(call.source.keys()))
+    with np.errstate(all="ignore"):
+        for (_, feature, _, _), copy in zip(plan.schema.outputs, plan.schema.copies):
+            if copy:
+                own = slice(offsets[positions[feature]], offsets[positions[feature] + 1])
+                total[own] += products[copy, own]
+    return total

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from jagged.internal import abridged
-from tbe._tables.table import Pooling, Table
+from tbe._tables.table import Pooling, Table, repeats
 
 
 class Output(NamedTuple):
@@ -112,6 +112,6 @@ def checked_tables(tables: Iterable[Table]) -> list[Table]:
         raise TypeError(f"tables must be a list of tbe.Table, got {found!r:.500}")
     names = [table.name for table in found]
     if not names or len(set(names)) < len(names):
-        raise ValueError(f"a collection needs one or more tables with different names, got {listed(names)}")
+        raise ValueError(f"a collection needs one or more tables with different names, {repeats(names)}")
     Schema.of(found)
     return found

@@ -1,8 +1,9 @@
 """The description of one embedding table."""
 
+import collections
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from jagged.backend.devices import CPU, Device, device_of, native
 from jagged.backend.dtypes import MAX_DIM, is_real, row_dtype_name
-from jagged.internal import ArrayLike, checked_integer
+from jagged.internal import ArrayLike, abridged, checked_integer
 from jagged.pickling import PickledByName
 from optim import Optimizer
 
@@ -32,10 +33,18 @@ def checked_bool(value: object, name: str) -> bool:
     return bool(value)
 
 
+def repeats(names: Sequence[str]) -> str:
+    """For a message about names that are too few, or not all different."""
+    return (
+        "but {!r} comes {} times".format(*collections.Counter(names).most_common(1)[0]) if names else "got []"
+    )
+
+
 def check_optimizer(optimizer: object, owner: str) -> None:
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(
-            f"{owner}: optimizer must be an instance of optim.Optimizer, such as SGD(), got {optimizer!r}"
+            f"{owner}: optimizer must be an instance of optim.Optimizer, such as SGD(), "
+            f"got {optimizer!r:.500}"
         )
 
 
@@ -132,7 +141,9 @@ class Table(PickledByName):
         if len(kinds := set(poolings.values())) == 1:
             self._set("pooling", kinds.pop())
         elif "max" in (*kinds, self.pooling):
-            raise ValueError(f"{owner}: max pooling does not mix with others, got {poolings}; use two tables")
+            raise ValueError(
+                f"{owner}: max pooling does not mix with others, got {poolings!r:.500}; use two tables"
+            )
         else:
             features = _MixedFeatures(features)
             features.poolings = poolings
@@ -153,9 +164,9 @@ class Table(PickledByName):
             raise TypeError(f"{owner}: features must be a list, because a set has no order")
         features = (self.name,) if self.features is None else tuple(self.features)
         if isinstance(self.features, str) or not all(isinstance(feature, str) for feature in features):
-            raise TypeError(f"{owner}: features must be a list of strings, got {self.features!r}")
+            raise TypeError(f"{owner}: features must be a list of strings, got {self.features!r:.500}")
         if not features or len(set(features)) < len(features):
-            raise ValueError(f"{owner}: features must be one or more different names, got {list(features)}")
+            raise ValueError(f"{owner}: features must be one or more different names, {repeats(features)}")
         return features
 
     def _checked_init(self, owner: str) -> object:
@@ -172,6 +183,12 @@ class Table(PickledByName):
             if init.shape != shape:
                 raise ValueError(f"{owner}: init must have shape {shape}, got {init.shape}")
         return init
+
+    def __repr__(self) -> str:
+        shown = {f.name: repr(getattr(self, f.name)) for f in fields(self) if f.repr}
+        if len(names := list(self.features)) > 1:
+            shown["features"] = f"({', '.join(abridged(len(names), lambda i: repr(names[i]), 10))})"
+        return f"{type(self).__name__}({', '.join(f'{name}={text}' for name, text in shown.items())})"
 
     def _identity(self) -> tuple[object, ...]:
         poolings = tuple(map(self.pooling_of, self.features))

@@ -1,47 +1,16 @@
 """Work that grows no faster than the keys, text of bounded size, and limits that come before allocations."""
 
-import sys
-import tracemalloc
-
 import numpy as np
 import pytest
+from work_support import Key, work_of
 
 from jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
 
-class Key(str):
-    """Counts comparisons, which a scan of a tuple makes unseen by a profiler."""
-
-    compared = 0
-    __hash__ = str.__hash__
-
-    def __eq__(self, other):
-        Key.compared += 1
-        return str.__eq__(self, other)
-
-
 def work(call, count):
-    """Calls, comparisons of keys, and bytes allocated between calls, for a batch of `count` keys."""
     keys = [Key(f"key {k}") for k in range(count)]
     batch = KeyedJaggedTensor(keys, np.arange(2 * count) % 5, lengths=np.ones(2 * count, int))
-    calls = allocated = Key.compared = 0
-
-    def observe(*_):
-        nonlocal calls, allocated
-        now, peak = tracemalloc.get_traced_memory()
-        calls, allocated = calls + 1, allocated + peak - observe.last
-        observe.last = now
-        tracemalloc.reset_peak()
-
-    observe.last = 0
-    tracemalloc.start()
-    sys.setprofile(observe)
-    try:
-        call(batch, keys)
-    finally:
-        sys.setprofile(None)
-        tracemalloc.stop()
-    return np.array([calls, Key.compared, allocated])
+    return work_of(lambda: call(batch, keys))
 
 
 def shared(batch, keys):
