@@ -97,8 +97,9 @@ def _per_event(data: ArrayLike, name: str, count: int) -> np.ndarray:
 class History(PickledByName):
     """A log of events in any order, indexed by owner and time.
 
-    `owners` are integers. `values` and `weights` are 1-D or `(N, D)`. `times` are numbers or datetimes,
-    by default the positions in the log. Each may be a column of pandas, Polars or Arrow, and is copied.
+    `owners` are any integers, uint64 included. `values` and `weights` are 1-D or `(N, D)`, and keep their
+    dtype. `times` are numbers, datetimes or durations, by default the positions in the log. Each may be a
+    list, an array or a column of pandas, Polars or Arrow, and is copied.
 
     >>> log = History(owners=[7, 7, 3, 7], values=[10, 11, 12, 13], times=[5, 1, 2, 9])
     >>> log([7, 7, 3, 99], before=[9, 5, 2, 9]).to_lists()
