@@ -1,4 +1,10 @@
-"""Jagged data: containers, operations and converters."""
+"""Jagged data: containers, operations and converters; encoders of raw ids; histories and retrieval.
+
+A bag is the list of values that one feature has for one sample. `KeyedJaggedTensor` is a batch of them.
+
+In signatures, `ArrayLike` is a list or an array of NumPy, CuPy or any library with DLPack. A returned
+array is NumPy's on the CPU, and CuPy's on a GPU.
+"""
 
 from jagged import pickling as pickling
 from jagged._containers.jagged_tensor import JaggedTensor

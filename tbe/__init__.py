@@ -1,4 +1,12 @@
-"""Table-batched embeddings: many tables looked up, and trained, in one call."""
+"""Table-batched embeddings: many tables looked up, and trained, in one call.
+
+Describe tables with `Table`, and train them in an `EmbeddingBagCollection`, or unpooled in an
+`EmbeddingCollection`. `quantize` and `load` make collections for serving. `tbe.distributed` shards
+tables over MPI, and `tbe.torch` puts them in PyTorch models.
+
+In signatures, `BatchLike` is a `KeyedJaggedTensor` or a dict of ids by feature, and `GradientLike` is an
+array, a `KeyedTensor` or a dict by output. A returned array is NumPy's on the CPU, and CuPy's on a GPU.
+"""
 
 import importlib
 from types import ModuleType
