@@ -122,6 +122,8 @@ def _read_polars(label: str, series: polars.Series, room: int) -> Column:
     if isinstance(kind, pl.List | pl.Array):
         lists = series.arr.to_list() if isinstance(kind, pl.Array) else series
         lengths = lists.list.len().fill_null(0).cast(pl.Int64)
+        if lists.null_count():  # older Polars counts the entries that a null hides
+            lengths *= lists.is_not_null().cast(pl.Int64)
         check_room(label, lengths.sum(), room)
         try:
             entries = lists.explode(empty_as_null=False, keep_nulls=False)

@@ -175,6 +175,7 @@ def test_arrow_dictionaries_and_unions():
     assert bags_of(union) == [[2**53 + 1], [2]]
 
 
+@pytest.mark.skipif(not hasattr(pa.MemoryPool, "total_bytes_allocated"), reason="needs a newer pyarrow")
 def test_a_shared_dictionary_is_not_copied_for_each_chunk():
     whole = pa.array(np.arange(20_000)).cast(pa.string()).dictionary_encode()
     chunks = pa.chunked_array([whole.slice(i, 100) for i in range(0, len(whole), 100)])
