@@ -91,9 +91,7 @@ class SparseGradient(PickledByName):
 
     def _keep(self, rows: Array, values: Array, below: int | None) -> None:
         self._device, self._rows, self._values = device_of(values), rows, values
-        self._below = (
-            below  # all rows are in range(below), which `apply` thus knows without waiting for a GPU
-        )
+        self._below = below  # all rows are in range(below), so `apply` need not wait for a GPU to check
         if self._device is CPU:
             rows.flags.writeable = False
 
@@ -141,6 +139,9 @@ class SparseGradient(PickledByName):
     def __setstate__(self, state: dict[str, Array]) -> None:
         device = get_device(state.get("device") or device_of(state["_values"]))
         SparseGradient.__init__(self, state["_rows"], move(state["_values"], device))
+
+    def __copy__(self) -> "SparseGradient":
+        return trusted_gradient(self._rows, self._values, self._below)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "SparseGradient":
         return self * 1

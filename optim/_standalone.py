@@ -40,11 +40,14 @@ def _check_in_place(array: Array, name: str, is_state: bool = False) -> None:
         raise ValueError(f"{name} is read-only, so it cannot be updated in place")
 
 
-def init(optimizer: HasRule, params: Params, name: str = "weight") -> State:
+def init(optimizer: HasRule, params: Params) -> State:
+    def fresh(array: Array, name: str) -> State:
+        _check_in_place(array, name)
+        return State(zero_state(optimizer.state, array.shape, device_of(array)))
+
     if isinstance(params, Mapping):
-        return State({key: init(optimizer, array, f"params[{key!r}]") for key, array in params.items()})
-    _check_in_place(params, name)
-    return State(zero_state(optimizer.state, params.shape, device_of(params)))
+        return State({key: fresh(array, f"params[{key!r}]") for key, array in params.items()})
+    return fresh(params, "weight")
 
 
 class _Checked:

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -48,22 +49,25 @@ def _total(statuses: list[Array]) -> Array:
 class Bounds:
     """A collection's `bounds_check` mode, and its count of skipped ids."""
 
-    def __init__(self, mode: BoundsCheck, in_order: Callable[..., Array] = operator.call) -> None:
+    def __init__(
+        self, mode: BoundsCheck, queue: "threading.RLock | None" = None,
+        in_order: Callable[..., Array] = operator.call,
+    ) -> None:  # fmt: skip
         self.mode, self._skipped = mode, 0
         self._in_order = in_order  # makes a call after all that has been queued for these tables
         self._unread: list[Array] = []  # the device's status arrays since the last read
+        self._queue = queue or threading.RLock()  # on a GPU, calls hold it while they queue work
         self._lock = ProcessLock()
 
     def settle(self, call: Call, along: Array | None = None) -> list[int]:
         """Raise, warn or count. A GPU is read only under "raise", or to return the integers `along`."""
         device, status = call.plan.device, call.bags.status
         if device is not CPU and self.mode != "raise" and along is None:
-            with self._lock():
-                self._unread.append(status)
-                if len(self._unread) > _MOST_UNREAD:
-                    self._unread = [_total(self._unread)]
+            self._unread.append(status)
+            if len(self._unread) > _MOST_UNREAD:
+                self._unread = [_total(self._unread)]
             if self.mode == "warn":
-                after_next_read.add(self)
+                after_next_read[id(self)] = self
             return []
         status = status if along is None else device.xp.concatenate([status, along])
         bad_ids, bad_offsets, bad_batch, *rest = device.read(status).tolist()
@@ -81,16 +85,21 @@ class Bounds:
             self.add(bad_ids)
         return rest
 
-    def report(self) -> None:
-        """Read what the device has counted since the last time."""
-        with self._lock():
-            unread, self._unread = self._unread, []
-        if not unread:
+    def report(self, wait: bool = False) -> None:
+        """Read what the device has counted since the last time.
+
+        Another collection's read must not `wait` for a call of this one, which may be about to do the same.
+        """
+        if not self._unread or not self._queue.acquire(wait):
             return
-        bad_ids, bad_offsets, bad_batch = (
-            device_of(unread[0]).call(self._in_order, lambda: to_host(_total(unread))).tolist()
-        )
-        self.add(bad_ids)
+        try:
+            after_next_read.pop(id(self), None)
+            unread, self._unread = self._unread, []
+            totals = self._in_order(lambda: to_host(_total(unread))).tolist() if unread else [0, 0, 0]
+            bad_ids, bad_offsets, bad_batch = totals
+            self.add(bad_ids)
+        finally:
+            self._queue.release()
         if bad_offsets or bad_batch:
             warn("a batch on the device was malformed; its lookups are wrong and its updates were dropped")
         if bad_ids and self.mode == "warn":
@@ -101,7 +110,7 @@ class Bounds:
             self._skipped += skipped
 
     def skipped(self) -> int:
-        self.report()
+        self.report(wait=True)
         return self._skipped
 
     def take_over(self, other: "Bounds", same_device: bool) -> None:

@@ -81,13 +81,14 @@ class Engine:
         self.lock = WriteLock()  # changes take turns, and copies wait for them
         self._in_progress = threading.Lock()  # so that a signal handler cannot start one inside another
         # On a GPU, calls queue their work one at a time, each after the last one's on whatever stream.
-        self._queue: Context = NO_CONTEXT if device is CPU else threading.RLock()
+        queue = threading.RLock()
+        self._queue: Context = NO_CONTEXT if device is CPU else queue
         self._order = device.ordering()
-        self._in_order = functools.partial(_in_order, self._queue, self._order)
-        self.bounds = Bounds(self.settings.bounds_check, self._in_order)
+        self._in_order = functools.partial(device.call, _in_order, self._queue, self._order)
+        self.bounds = Bounds(self.settings.bounds_check, queue, self._in_order)
         self._output_dtype = dtype_named(self.settings.output_dtype)
         self.watcher: Callable[[], Watcher | None] = lambda: None  # or a weak reference to one
-        self.now = device.call(self._in_order, self.snapshot, contents.stores, contents.step, contents.lags)
+        self.now = self._in_order(self.snapshot, contents.stores, contents.step, contents.lags)
 
     def snapshot(
         self, stores: Iterable[Store], step: int, lags: Mapping[str, int], settings: Settings | None = None
@@ -214,7 +215,7 @@ class Engine:
                         f"scores needs features that pool by sum, but "
                         f"{feature!r} of table {table.name!r} pools by {pooling}"
                     )
-                if view.inverse is not None and view.strides[positions[feature]] < view.samples:
+                if sharing.repeats_bags(view, positions[feature]):
                     warn(
                         f"samples share the bags of {feature!r}, so an id's score is the sum over them; "
                         "use batch.expand()"

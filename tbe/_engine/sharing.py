@@ -12,7 +12,7 @@ import numpy as np
 
 from jagged.backend import rows
 from jagged.backend.compiler.primitives import atomic_add
-from jagged.backend.devices import move
+from jagged.backend.devices import CPU, move
 from jagged.backend.dtypes import FLOAT32, INT64, MAX_BATCH, Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, item_kernel
@@ -46,6 +46,13 @@ def share(plan: Plan[Any], view: BatchView) -> Sharing:
     uses = device.xp.zeros(len(view.offsets) - 1, INT64)
     device.launch(_count_uses, len(stored_bags), stored_bags, uses)
     return Sharing(plan.layout(view.keys, (view.samples,) * len(view.keys)), stored_bags, uses)
+
+
+def repeats_bags(view: BatchView, key: int) -> bool:
+    """Whether samples share a bag of that key. A device is not read, so there only the counts can tell."""
+    if view.inverse is None:
+        return False
+    return (len(np.unique(view.inverse[key])) if view.device is CPU else view.strides[key]) < view.samples
 
 
 @functools.cache

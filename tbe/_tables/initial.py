@@ -74,7 +74,7 @@ def fill(out: Array, table: Table, seed: int, rows: range, columns: range) -> No
         drawn = range(index * height, min((index + 1) * height, table.num_embeddings))
         start, stop = max(drawn.start, rows.start), min(drawn.stop, rows.stop)
         block = _block(table, seed, index, drawn)[start - drawn.start : stop - drawn.start]
-        part = block[:, columns.start : columns.stop].astype(out.dtype, copy=False)
+        part = source.call(block[:, columns.start : columns.stop].astype, out.dtype, copy=False)
         device.call(out.__setitem__, slice(start - rows.start, stop - rows.start), move(part, device))
 
 

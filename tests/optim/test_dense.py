@@ -192,6 +192,8 @@ def test_wrong_arguments_are_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             Adam().apply(*arguments)
+    with pytest.raises(TypeError, match=r"params\['inner'\] must be a NumPy or CuPy array"):
+        Adam().init({"inner": params})
     wide = np.zeros(20_000, "f4")
     with pytest.raises(ValueError, match="rows of 20000 elements"):
         RowwiseAdagrad().apply(wide, RowwiseAdagrad().init(wide), wide)

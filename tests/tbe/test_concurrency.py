@@ -152,3 +152,17 @@ def test_python_threads_under_numbas_workqueue_layer():
         """,
         NUMBA_THREADING_LAYER="workqueue",
     )
+
+
+def test_a_cuda_read_does_not_wait_for_another_threads_collection():
+    """If it did, two threads that each reported the other's bad ids would wait for ever."""
+    busy, other = (
+        EmbeddingBagCollection([Table("f", 2, 2)], device="cuda", bounds_check=mode)
+        for mode in ("warn", "raise")
+    )
+    busy({"f": [7]})
+    with ThreadPoolExecutor(1) as pool, busy._engine._queue:  # as in the middle of a call
+        pool.submit(other, {"f": [1]}).result(timeout=60)
+    with pytest.warns(RuntimeWarning, match="skipped 1 id"):
+        other({"f": [1]})
+    assert busy.bounds_errors() == 1

@@ -233,3 +233,9 @@ def test_parts_of_a_batch_whose_samples_share_bags(device):
     assert_close(bags.scores(batch, {"item@items": on(device, query)})["item@items"], flat(expected))
     with pytest.warns(RuntimeWarning, match="samples share the bags of 'user'"):
         bags.scores(batch, {"user": on(device, query)})
+
+
+def test_scores_warn_of_a_shared_bag_among_as_many_stored_as_samples():
+    batch = KeyedJaggedTensor(["user"], [1, 4], lengths=[1, 1], inverse_indices=[[1, 1]])
+    with pytest.warns(RuntimeWarning, match="samples share the bags of 'user'"):
+        collection("cpu").scores(batch, {"user": np.ones((2, DIMS["user"]))})

@@ -40,7 +40,8 @@ class Reporter(Protocol):
 
 
 counters: list[DeviceCounts] = []  # those that are counting now
-after_next_read: weakref.WeakSet[Reporter] = weakref.WeakSet()  # they speak once the host has waited anyway
+# By id: those that speak once the host has waited anyway, and then take themselves out.
+after_next_read: weakref.WeakValueDictionary[int, Reporter] = weakref.WeakValueDictionary()
 
 
 def count(what: str) -> None:
@@ -84,8 +85,9 @@ class Device(abc.ABC):
         """`array` as NumPy. Every wait for a device goes through here."""
         result = self.fetch(array)
         count("reads")
-        while after_next_read:
-            after_next_read.pop().report()
+        for reference in after_next_read.valuerefs():
+            if reporter := reference():
+                reporter.report()
         return result
 
     @abc.abstractmethod

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 STAGING_BYTES = 64 << 20  # a larger array goes in pieces: pinning a whole table would double its memory
 _PIECES_IN_FLIGHT = 4
+_MOST_HELD = 64  # calls and uploads; a host that ran further ahead would only fill the memory
 _READS = (
     "get",
     "item",
@@ -123,9 +124,10 @@ class Gpu(Device):
             raise ValueError(f"there is no {self.label}: this process sees {present} GPU(s)")
         functions = {name: functools.partial(self.call, getattr(cupy, name)) for name in NON_BLOCKING}
         self.xp = SimpleNamespace(**functions)
-        versions = import_cuda_compiler().__version__, self._runtime.driverGetVersion()
+        driver, toolkit = self._runtime.driverGetVersion(), self._runtime.runtimeGetVersion()
+        versions = import_cuda_compiler().__version__, driver, toolkit
         self._launcher = Launcher(ordinal, repr((cupy.cuda.Device(ordinal).compute_capability, versions)))
-        self._streams: set[int] = set()  # up to two that have been used
+        self._several_streams = False  # whether any but the default one has been used
         self._held: collections.deque[tuple[Event, object]] = collections.deque()
 
     def call(self, function: Callable[..., Result], /, *arguments: object, **options: object) -> Result:
@@ -138,13 +140,13 @@ class Gpu(Device):
             _thread.gpu, _thread.used = self, used
             if self._held:
                 self._let_go()
-            if len(self._streams) < 2:
-                self._streams.add(self._cupy.cuda.get_current_stream().ptr)
+            if self._cupy.cuda.get_current_stream().ptr:
+                self._several_streams = True
             try:
                 return function(*arguments, **options)
             finally:
                 # CuPy hands freed memory straight back to the stream that allocated it, which may be another.
-                if len(self._streams) > 1:
+                if self._several_streams:
                     self.hold(used)
         finally:
             _thread.gpu, _thread.used = outer
@@ -161,6 +163,8 @@ class Gpu(Device):
 
     def _let_go(self) -> None:
         with contextlib.suppress(IndexError):  # nothing is left
+            while len(self._held) > _MOST_HELD:
+                (oldest := self._held.popleft())[0].synchronize()
             while (oldest := self._held.popleft())[0].done:
                 pass
             self._held.appendleft(oldest)
@@ -236,7 +240,7 @@ class Gpu(Device):
         if _thread.gpu is not self:
             self.call(Gpu.launch, self, kernel, items, *arguments, lanes=lanes, commit=commit)
         elif items:  # a grid of no blocks is an invalid launch
-            if len(self._streams) > 1:
+            if self._several_streams:
                 _thread.used.append(arguments)
             self._launcher.launch(
                 kernel, items, arguments, lanes, self._cupy.cuda.get_current_stream().ptr, commit

@@ -6,10 +6,11 @@ parameters from one `struct.pack_into`.
 """
 
 import ctypes
+import os
 import pickle
 import struct
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -61,11 +62,25 @@ def _codes(argument: Any) -> Iterator[str]:
         yield from array_parameters(argument.ndim)
 
 
+def _check(code: object) -> None:
+    if code:
+        from cuda.bindings import driver
+
+        raise RuntimeError(f"the CUDA driver reported {driver.CUresult(code).name}")
+
+
 def _checked(result: tuple[Any, ...]) -> Any:
     """The value that a call of the driver returned."""
-    if result[0]:
-        raise RuntimeError(f"the CUDA driver reported {result[0].name}")
-    return result[-1]
+    _check(result[0])
+    return result[1]
+
+
+@cache
+def _launch_kernel() -> Callable[..., int]:
+    """The driver's own function. Its wrapper in cuda.bindings runs Python code, which a `Commit` may not."""
+    launch = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuLaunchKernel
+    launch.argtypes = [ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3]
+    return launch
 
 
 class _Prepared:
@@ -82,7 +97,7 @@ class _Prepared:
             )
         self.module = _checked(driver.cuModuleLoadData(cubin.code))
         function = _checked(driver.cuModuleGetFunction(self.module, cubin.name.encode()))
-        self.launch = partial(driver.cuLaunchKernel, function)
+        self.launch = partial(_launch_kernel(), int(function))
         self.format = struct.Struct("".join(f"{code}{_SLOT - struct.calcsize(code)}x" for code in codes))
         self.idle: list[tuple[bytearray, int]] = []  # the driver is done with a block when a launch returns
 
@@ -131,11 +146,11 @@ class Launcher:
         blocks = min(-(-int(items) * lanes // _BLOCK), _MAX_BLOCKS)
         call = (blocks, 1, 1, _BLOCK, 1, 1, 0, stream, block[1], 0)
         if commit is None:
-            _checked(prepared.launch(*call))
+            _check(prepared.launch(*call))
             prepared.idle.append(block)
         else:
             results, place = commit.results, len(commit.calls)
             commit.kept.append(arguments)
             commit.add(prepared.launch, *call)
             commit.add(prepared.idle.append, block)
-            commit.afterwards.append(lambda: _checked(results[place]))  # type: ignore[arg-type]
+            commit.afterwards.append(lambda: _check(results[place]))

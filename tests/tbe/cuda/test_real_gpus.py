@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from jagged import KeyedJaggedTensor
 from jagged.backend.compiler.numba_internals import Cubin
 from jagged.backend.devices import get_device
 from jagged.backend.runtime import gpu, launcher
+from jagged.backend.runtime.commit import Commit
 
 ROWS = np.arange(32, dtype=np.float32).reshape(4, 8)
 BATCH = KeyedJaggedTensor.from_lists({"t": [[1, 2], [3]]})
@@ -33,9 +35,22 @@ def cupy(request):
 
 
 @pytest.fixture
-def on_gpu_1(cupy):
+def on_gpu_1(cupy, monkeypatch):
     if cupy.cuda.runtime.getDeviceCount() < 2:
         pytest.skip("needs two GPUs")
+
+    class Event(cupy.cuda.Event):
+        """Hardware refuses to record an event on another GPU's stream, and an emulator may not."""
+
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.gpu = cupy.cuda.runtime.getDevice()
+
+        def record(self):
+            assert cupy.cuda.runtime.getDevice() == self.gpu
+            super().record()
+
+    monkeypatch.setattr(cupy.cuda, "Event", Event)
     yield lambda array: get_device("cuda:1").put(np.asarray(array))
     assert cupy.cuda.runtime.getDevice() == 0
 
@@ -83,6 +98,11 @@ def shared(put):
 CALLS = {
     "to": lambda d, put, path: collection("cpu").to(d),
     "init": lambda d, put, path: collection(d, put(ROWS)),
+    "init, unlisted": lambda d, put, path: tbe.EmbeddingBagCollection(
+        iter([tbe.Table("t", 4, 8, init=put(ROWS.astype("f8")))]), device=d
+    ),
+    "copy": lambda d, put, path: copy.copy(collection(d)),
+    "copy of a gradient": lambda d, put, path: copy.copy(optim.SparseGradient([1], put(ROWS[:1]))),
     "deepcopy": lambda d, put, path: copy.deepcopy(collection(d)),
     "load": lambda d, put, path: collection(d).save(path) or tbe.load(path, device=d),
     "quantize": lambda d, put, path: [(q := tbe.quantize(collection(d), 8))(BATCH), q.dequantize("t")],
@@ -246,6 +266,40 @@ def test_cuda_calls_on_other_streams_wait_for_the_last_and_keep_their_arguments(
     unfinished.clear()
     bags(BATCH), gc.collect()
     assert grad() is None
+
+
+def test_one_cuda_stream_of_the_users_keeps_what_the_default_stream_allocated(cupy, unfinished, monkeypatch):
+    monkeypatch.setattr(get_device("cuda"), "_several_streams", False)
+    grad = cupy.ones((2, 8), "f4")
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        collection(bounds_check="ignore").update(BATCH, grad)
+    grad = weakref.ref(grad)
+    assert grad() is not None
+
+
+def test_a_host_far_ahead_of_cuda_holds_only_so_much(unfinished):
+    device = get_device("cuda")
+    for _ in range(3 * gpu._MOST_HELD):
+        device.put(ROWS)
+    assert gpu._MOST_HELD <= len(device._held) <= gpu._MOST_HELD + 2
+
+
+def test_no_signal_handler_can_run_between_the_launches_of_a_cuda_step(cupy):
+    """One could, if the wrapper of the driver ran any Python code."""
+    bags, grad, entered = collection(), cupy.ones((2, 8), "f4"), set()
+
+    def note(frame, event, argument):
+        if event == "call" and frame.f_back.f_code is Commit.run.__code__:
+            entered.add(frame.f_globals["__name__"].partition(".")[0])
+
+    bags.update(BATCH, grad)
+    sys.setprofile(note)
+    try:
+        bags.update(BATCH, grad)
+    finally:
+        sys.setprofile(None)
+    assert "jagged" in entered and not entered & {"cuda", "cupy", "enum", "numba", "numba_cuda"}
 
 
 def test_compiling_and_launching_on_cuda_warn_of_nothing():
