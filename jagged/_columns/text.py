@@ -16,13 +16,16 @@ from jagged.backend.kernels import item_kernel
 
 _SAMPLE = 32
 _LONGEST = 400  # bytes read of one string
-_MARKERS = ("", "nan", "NaN", "NULL", "null", "None", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaT", r"\N")
+_MARKERS = ["", "nan", "NaN", "-nan", "-NaN", "NULL", "null", "None", r"\N"]
+_MARKERS += ["NA", "N/A", "n/a", "#NA", "#N/A", "<NA>", "NaT"]
 _WORDS = np.array([int.from_bytes(b"\1" + marker.encode()) for marker in _MARKERS])
-# Among values like these, they are Namibia and the step below "Low".
-_GENUINE_BESIDE = {"NA": re.compile("[A-Z]{2}"), "None": re.compile("[A-Z][a-z]+")}
+# Among values like these, or alone, they are Namibia or North America, and the step below "Low".
+_GENUINE_BESIDE = {"NA": re.compile("[A-Z]{2,5}"), "None": re.compile("[A-Z][a-z]+")}
 _PLAIN, _SEPARATED, _BRACKETED, _FLOAT, _PADDED, _MARKER = range(6)  # marker i is _MARKER + i
 # Anything but words, with spaces between them, and the signs of paths and addresses.
 _UNUSUAL = re.compile(r"[^\w\-.:/@ \x01]|\.0|[\d\x01] | \x01")
+# By separator, the signs of prose, web addresses, headers, sums of money and digits in groups.
+_NO_LIST = {"|": r" \||\| ", ";": "[ /=]", ",": r"[ /=$£€]|\b0\d", "\t": " ", " ": r"\b0\d"}
 _PADDING = " \t\r\n\0\xa0\ufeff"
 
 
@@ -37,9 +40,7 @@ def _classify(
         codes[item] = _MARKER
         return
     first, last, size = int(data[start]), int(data[end - 1]), end - start
-    if size <= 4 and (
-        first | 0x20 == ord("n") or first == ord("#") or first == ord("<") or first == ord("\\")
-    ):
+    if size <= 4 and (first | 0x20 == ord("n") or first in (ord("#"), ord("<"), ord("-"), ord("\\"))):
         word = 1
         for place in range(start, end):
             word = word << 8 | int(data[place])
@@ -114,8 +115,8 @@ def _texts(strings: Strings, places: slice | np.ndarray) -> list[str]:
 
 def _missing(markers: list[str], sample: dict[str, int]) -> str | None:
     for marker in markers:
-        peer = _GENUINE_BESIDE.get(marker)
-        if not peer or not any(peer.fullmatch(text) for text in sample if text != marker):
+        peer, others = _GENUINE_BESIDE.get(marker), sample.keys() - {marker}
+        if not peer or (others and not any(map(peer.fullmatch, others))):
             return (
                 f"holds the text {marker!r}, which counts as an id, though some readers take it for a "
                 "missing value; if it is one, replace it with null (in pyarrow.csv: "
@@ -128,7 +129,8 @@ def _written_lists(sample: dict[str, int]) -> str | None:
     # "[deleted]" and "{a GUID}" are no lists. These are: empty, of numbers, with quotes or with commas.
     clear = any(re.fullmatch(r"""[\[{]([-\d\s.]*|['"].*)[\]}]|[\[{(].*,.*[\]})]""", x, re.S) for x in sample)
     enclosed = sum(text[:1] + text[-1:] in ("[]", "{}", "()") for text in sample)
-    if clear and 2 * enclosed >= len(sample):
+    points = all(re.fullmatch(r"\(-?\d+\.\d+, ?-?\d+\.\d+\)", text) for text in sample)  # on a map
+    if clear and 2 * enclosed >= len(sample) and not points:
         return (
             "holds lists written as text, such as '[1, 2]', and each whole cell counts as one id; parse "
             "them into lists first (json.loads or ast.literal_eval), or keep them in Parquet"
@@ -138,21 +140,22 @@ def _written_lists(sample: dict[str, int]) -> str | None:
 
 def _separated(sample: dict[str, int]) -> str | None:
     """Titles, addresses and compound keys have separators too, but their parts keep their places."""
-    for separator in "|;,\t ":
-        cells = [text.split(separator) for text in sample if separator in text]
+    for separator in _NO_LIST:
+        cells = [[part.strip() for part in text.split(separator)] for text in sample if separator in text]
+        cells = [cell for cell in cells if len(set(cell)) > 1 or cell[0][-1:].isdigit()]  # "Tora, Tora, Tora"
         if not cells or 10 * len(cells) < len(sample):
             continue
         if separator == " " and not all(part[-1:].isdigit() for cell in cells for part in cell):
             continue
         alone = {text for text in sample if text and separator not in text}
-        firsts, laters = [cell[0].strip() for cell in cells], [x.strip() for cell in cells for x in cell[1:]]
+        firsts, laters = [cell[0] for cell in cells], [part for cell in cells for part in cell[1:]]
         heads, tails = set(firsts), set(laters)
         movers = (heads & tails) | (alone & heads) | (alone & tails)
         moving = 2 * sum(map(movers.__contains__, firsts + laters)) > len(firsts) + len(laters)
-        # Ids may never recur, but their number varies. Prose has spaces, and digits in groups lead with 0.
-        prose = {"|": r" \||\| ", " ": r"\b0\d", ",": r" |\b0\d"}.get(separator, " ")
+        # Ids may never recur, but their number varies, and they are of one kind, unlike "iPhone12,1".
         varying = alone or len(set(map(len, cells))) > 1
-        if moving or (varying and not re.search(prose, "\n".join(sample))):
+        alike = any(map(str.isdigit, firsts)) or not any(map(str.isdigit, laters))
+        if moving or (varying and alike and not re.search(_NO_LIST[separator], "\n".join(sample))):
             return (
                 f"seems to hold several ids in a cell, joined by {separator!r}, but each whole cell counts "
                 f"as one id; split them into lists first, as with .str.split({separator!r})"
