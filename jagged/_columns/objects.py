@@ -23,6 +23,7 @@ WRAPPERS = frozenset({"list", "bag", "array", "array_element", "element", "item"
 
 _BAGS = (list, tuple, range, np.ndarray)
 _PLAIN = (list, tuple, range, str, bytes, int, float, Decimal, np.generic, type(None))
+_MAYBE_NAN = (*FLOATS, Decimal, np.datetime64, np.timedelta64)
 
 
 def read_objects(label: str, cells: list[Any], room: int = sys.maxsize) -> Column:
@@ -86,7 +87,7 @@ def _plain(cell: Any) -> Any:
     if isinstance(cell, _PLAIN):
         return cell
     if isinstance(cell, np.ndarray):
-        return cell if cell.ndim else cell[()]
+        return cell if cell.ndim else None if np.ma.is_masked(cell) else cell[()]
     if isinstance(cell, set | frozenset):
         return in_one_order(cell)
     if isinstance(cell, Mapping):
@@ -109,14 +110,10 @@ def _plain(cell: Any) -> Any:
 
 
 def _missing(items: list[Any], kinds: set[type]) -> np.ndarray:
-    """Where `items` are None, NaN, or one of the markers of pandas and masked arrays."""
-    markers = {type(None)}
-    for module, name in (("pandas", "NA"), ("pandas", "NaT"), ("numpy.ma", "masked")):
-        markers.add(type(getattr(sys.modules.get(module), name, None)))
+    """Where `items` are None, NaN, or one of the markers of pandas."""
+    markers = {type(None), *(type(getattr(sys.modules.get("pandas"), name, None)) for name in ("NA", "NaT"))}
     missing = of_kinds(items, kinds & markers)
-    if nans := {
-        kind for kind in kinds if issubclass(kind, (*FLOATS, Decimal, np.datetime64, np.timedelta64))
-    }:
+    if nans := {kind for kind in kinds if issubclass(kind, _MAYBE_NAN)}:
         where = of_kinds(items, nans)
         chosen = _select(items, where)
         missing[where] = list(map(operator.ne, chosen, chosen))

@@ -54,7 +54,9 @@ def read_column(label: str, data: ColumnData, room: int = sys.maxsize) -> Column
         )
     if is_a(data, "scipy.sparse", "sparray", "spmatrix"):
         raise TypeError(f"{label} is a sparse matrix; use KeyedJaggedTensor.from_scipy")
-    if hasattr(data, "__array__") or isinstance(data, array.array):
+    if isinstance(data, array.array) and data.typecode == "f":
+        return _read_numpy(label, np.asarray(data), room).widened()
+    if hasattr(data, "__array__"):
         return _read_numpy(label, np.asanyarray(data), room)
     if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
         raise TypeError(f"{label} must be a sequence or an array, got {type(data).__name__}")
@@ -102,9 +104,10 @@ def _read_pandas(label: str, series: pandas.Series, room: int) -> Column:
         if column.lengths is not None or column.present is not None:
             return _read_numpy(label, np.asarray(array, object), room)
         return column.holding(column.values[codes]).within(present)
+    if isinstance(array.dtype, pd.SparseDtype) and array.dtype.kind == "f":
+        return _read_numpy(label, np.asarray(array, array.dtype.subtype), room).widened()
     # As objects, floats would lose their width; beside NaN, integers would lose their digits.
-    sparse_floats = isinstance(array.dtype, pd.SparseDtype) and array.dtype.kind == "f"
-    dtype = array.dtype.subtype if sparse_floats else getattr(array.dtype, "numpy_dtype", None)
+    dtype = getattr(array.dtype, "numpy_dtype", None)
     if array.dtype.kind in "biuf" and isinstance(dtype, np.dtype):
         present = ~np.asarray(array.isna())
         return Column(label, CPU.contiguous(array[present].to_numpy(dtype))).within(present)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jagged._arguments import ArrayLike
 from jagged._columns.column import Column
+from jagged._columns.messages import tell
 from jagged._columns.sources import read_column
 from jagged._columns.strings import Strings, offsets_of
 from jagged.backend.devices import CPU, device_of, to_host
@@ -26,6 +27,13 @@ def on_host(ids: RawIds) -> RawIds:
     return ids if device_of(ids) is CPU else to_host(cast(Array, ids))
 
 
+def read_ids(ids: RawIds, label: str = "ids", spell: bool = False) -> Column:
+    column = read_column(label, ids).as_ids(spell)
+    if column.doubt:
+        tell([(label, column.doubt)])
+    return column
+
+
 def read_flat(ids: RawIds, label: str = "ids", spell: bool = False) -> tuple[Column, tuple[int, ...]]:
     """Raw ids, from a scalar or a rectangular array, as a column of scalars and their shape."""
     if type(ids) is np.ndarray and ids.dtype == np.int64:
@@ -35,7 +43,7 @@ def read_flat(ids: RawIds, label: str = "ids", spell: bool = False) -> tuple[Col
         ids, shape = [ids], ()
     elif isinstance(ids, np.ndarray):
         ids, shape = np.ravel(ids), ids.shape
-    column = read_column(label, ids).as_ids(spell=spell)
+    column = read_ids(ids, label, spell)
     if column.lengths is None:
         return column, (column.entries,) if shape is None else shape
     if shape is None and len(np.unique(column.lengths)) == 1:

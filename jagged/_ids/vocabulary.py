@@ -5,10 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 from jagged._arguments import ArrayLike, checked_integer
-from jagged._columns.sources import read_column
 from jagged._ids.encoder import Description, Encoder
 from jagged._ids.index import Index, distinct
-from jagged._ids.raw import Ids, RawIds, join, on_host, read_only, require_kind, take
+from jagged._ids.raw import Ids, RawIds, join, on_host, read_ids, read_only, require_kind, take
 from jagged._ids.stored import Read, Tensors, index_tensors, restore_index, vector
 from jagged.backend.devices import follows_data
 
@@ -16,7 +15,7 @@ from jagged.backend.devices import follows_data
 def _all_ids(ids: RawIds) -> Ids:
     ids = on_host(ids)
     ids = np.ravel(ids) if isinstance(ids, np.ndarray) and ids.ndim > 2 else ids
-    return read_column("ids", ids).as_ids().values
+    return read_ids(ids).values
 
 
 def _most_frequent(ids: Ids, min_count: int, limit: int | None) -> tuple[Ids, np.ndarray]:

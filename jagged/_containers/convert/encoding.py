@@ -50,7 +50,7 @@ def encoded(key: str, column: Column, encoders: Encoders) -> Column:
         with contextlib.suppress(TypeError, ValueError):
             ids = ids.as_ids(spell=True)
     if isinstance(ids.values, Strings):
-        result.doubt = doubt_about_text(ids, ids.values, rows)
+        result.doubt = ids.doubt or doubt_about_text(ids, ids.values, rows)
     return result
 
 
@@ -58,7 +58,7 @@ def _has_fractions(column: Column) -> bool:
     values = column.array
     if column.holds_objects():
         values = np.array([x for x in values if isinstance(x, float | np.floating | Decimal)], np.float64)
-    return bool((values != np.trunc(values)).any())
+    return bool(((values != np.trunc(values)) | np.isinf(values)).any())
 
 
 def _unencoded(key: str, column: Column) -> Column:
