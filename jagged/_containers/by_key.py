@@ -103,6 +103,11 @@ def from_parts(keys: tuple[str, ...], parts: Sequence[Bags]) -> Keyed:
     return layout_of(keys, tuple([part.num_bags for part in parts]), starts), rearrange.join(parts)
 
 
+def all_weights(bags: Bags, given: ArrayLike) -> Array:
+    weights = as_weights(given, len(bags.values), (1, 2)[: bags.values.ndim])
+    return place(weights, bags.device, "weights")
+
+
 def merged_weights(layout: KeyLayout, bags: Bags, given: Mapping[str, ArrayLike | None]) -> Array:
     """Weights for the whole batch: those `given` by key, and elsewhere its own, or ones."""
     device, starts, done = bags.device, read_starts(layout, bags), 0

@@ -99,9 +99,8 @@ def keep_last(layout: KeyLayout, bags: Bags, n: int | Mapping[str, int], size: i
         for key in n:
             look_up(key, layout.positions)
         most = [checked_integer(n.get(key, INT64_MAX), f"n of key {key!r}") for key in layout.keys]
-        runs = groupby(
-            zip(most, layout.strides), lambda pair: pair[0]
-        )  # neighbours that agree share a launch
+        # Neighbours that agree share a launch.
+        runs = groupby(zip(most, layout.strides), lambda pair: pair[0])
         limits = [(sum(stride for _, stride in run), limit) for limit, run in runs] or [(0, 0)]
     else:
         limits = [(bags.num_bags, checked_integer(n, "n"))]

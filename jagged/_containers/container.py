@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,6 +22,8 @@ from jagged._ops import faults, layout
 from jagged._ops.layout import Bags, lengths_of, offsets_of
 from jagged.backend.devices import CPU, Device, follows_data, get_device, move, to_host
 from jagged.backend.dtypes import Array, dtype_named
+
+Batch = TypeVar("Batch", bound="Container")
 
 _ARRAYS = ("_values", "_weights", "_lengths", "_offsets", "_fault")
 _HOST_TYPES = {np.ndarray, list, type(None)}
@@ -132,6 +134,16 @@ class Container(Stateful):
 def bags_of(container: Container) -> Bags:
     """A container's arrays, with lengths."""
     return container._with_lengths()
+
+
+def flat(batch: Batch, purpose: str) -> Batch:
+    """`batch`, if each of its values and weights is one number."""
+    for array in batch._bags[1:3]:
+        if array is not None and array.ndim != 1:
+            raise ValueError(
+                f"{purpose} needs 1-D values and weights, but the batch holds shape {array.shape}"
+            )
+    return batch
 
 
 def as_bags(

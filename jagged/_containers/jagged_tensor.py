@@ -127,11 +127,8 @@ class JaggedTensor(Container):
         is_scalar = isinstance(index, SupportsIndex) and getattr(index, "shape", ()) == ()
         if not is_scalar or isinstance(index, bool | np.bool_):
             return self.index_select(select.subscript(index, len(self), "a position"))
-        if (
-            not -len(self)
-            <= (bag := checked_integer(cast(int, index), "the position", -INT64_MAX))
-            < len(self)
-        ):
+        bag = checked_integer(cast(int, index), "the position", -INT64_MAX)
+        if not -len(self) <= bag < len(self):
             raise IndexError(f"there is no bag {bag} among {len(self)}")
         start, end = faults.read(self.offsets()[bag % len(self) :][:2], self._bags.fault)
         return self.values()[start:end]

@@ -7,27 +7,11 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jagged._arguments import (
-    ArrayLike,
-    DeviceLike,
-    as_keys,
-    as_size_or_none,
-    as_strides,
-    as_weights,
-    checked_integer,
-    place,
-)
+from jagged._arguments import ArrayLike, DeviceLike, as_keys, as_size_or_none, as_strides, checked_integer
 from jagged._containers import by_key, by_sample, convert, html, lists, printing
 from jagged._containers.by_key import Keyed
-from jagged._containers.container import (
-    Container,
-    as_bags,
-    as_lists,
-    bags_of,
-    blanked,
-    checked,
-    moved,
-)
+from jagged._containers.container import Container, as_bags, as_lists, bags_of, blanked, checked, flat, moved
+from jagged._containers.convert import Encoders, Weights
 from jagged._containers.jagged_tensor import JaggedTensor, jagged_tensor_of
 from jagged._containers.key_layout import KeyLayout, layout_from, layout_state, look_up
 from jagged._containers.state import State
@@ -180,9 +164,7 @@ class KeyedJaggedTensor(Container):
     def sync(self) -> Self:
         """Compute and cache `length_per_key` and `offset_per_key`. On a device, that is one read."""
         if self._layout.starts is None:
-            self._layout = self._layout._replace(
-                starts=by_key.read_starts(self._layout, self._with_offsets())
-            )
+            self._layout = self._layout._replace(starts=by_key.read_starts(*records_of(self)))
         return self
 
     def offset_per_key(self) -> list[int]:
@@ -268,8 +250,7 @@ class KeyedJaggedTensor(Container):
         if isinstance(weights, Mapping):
             weights = by_key.merged_weights(self.sync()._layout, self._with_lengths(), weights)
         elif weights is not None:
-            weights = as_weights(weights, len(self.values()), (1, 2)[: self.values().ndim])
-            weights = place(weights, self._device, "weights")
+            weights = by_key.all_weights(self._bags, weights)
         return self._of(self._layout, self._bags._replace(weights=weights))
 
     # By sample
@@ -292,9 +273,7 @@ class KeyedJaggedTensor(Container):
         size = as_size_or_none(selected_lengths_sum, "selected_lengths_sum")
         if is_permutation and size is None:
             size = expanded_size(self)
-        return self._of(
-            *by_sample.index_select(self._layout, self._with_offsets(), indices, size, is_permutation)
-        )
+        return self._of(*by_sample.index_select(*records_of(self), indices, size, is_permutation))
 
     @follows_data
     def batches(
@@ -332,7 +311,7 @@ class KeyedJaggedTensor(Container):
         size = as_size_or_none(expanded_lengths_sum, "expanded_lengths_sum")
         if size is None and self._device is not CPU:
             size = expanded_size(self)
-        return self._of(*by_sample.expand(self._layout, self._with_offsets(), size))
+        return self._of(*by_sample.expand(*records_of(self), size))
 
     # Whole batch
 
@@ -359,32 +338,24 @@ class KeyedJaggedTensor(Container):
 
     @follows_data
     def _repr_html_(self) -> str:
-        return html.keyed_jagged_tensor(self._layout, self._with_offsets())
+        return html.keyed_jagged_tensor(*records_of(self))
 
     @follows_data
     def __repr__(self) -> str:
-        return printing.keyed_jagged_tensor(self._layout, self._with_offsets())
+        return printing.keyed_jagged_tensor(*records_of(self))
 
     # Other libraries. What comes in is on the host.
 
     @classmethod
     def from_arrow(
-        cls,
-        table: object,
-        *,
-        weights: Mapping[str, object] | None = None,
-        encoders: convert.Encoders | None = None,
+        cls, table: object, *, weights: Weights | None = None, encoders: Encoders | None = None
     ) -> Self:
         """From an Arrow table, record batch or stream. Otherwise as `from_frame`."""
         return cls(**convert.from_columns(convert.arrow_columns(table), weights, encoders))
 
     @classmethod
     def from_frame(
-        cls,
-        frame: object,
-        *,
-        weights: Mapping[str, object] | None = None,
-        encoders: convert.Encoders | None = None,
+        cls, frame: object, *, weights: Weights | None = None, encoders: Encoders | None = None
     ) -> Self:
         """From a pandas or Polars frame, Awkward records or a dict of columns: a key per column.
 
@@ -401,18 +372,14 @@ class KeyedJaggedTensor(Container):
         *,
         weights: object = None,
         num_samples: int | None = None,
-        encoders: convert.Encoders | None = None,
+        encoders: Encoders | None = None,
     ) -> Self:
         """From long format: line i adds `ids[key][i]`, with `weights[i]`, to sample `samples[i]`."""
         return cls(**convert.from_pairs(samples, ids, weights, num_samples, encoders))
 
     @classmethod
     def from_padded(
-        cls,
-        arrays: Mapping[str, object],
-        padding_value: float,
-        *,
-        weights: Mapping[str, object] | None = None,
+        cls, arrays: Mapping[str, object], padding_value: float, *, weights: Weights | None = None
     ) -> Self:
         """From `{key: 2-D ids}`, leaving out every cell that equals `padding_value`."""
         return cls(**convert.from_padded(arrays, padding_value, weights))
@@ -460,16 +427,6 @@ def expanded_size(batch: KeyedJaggedTensor) -> int:
         sizes = tuple(by_sample.totals(*records_of(batch), per_key=True))
         batch._layout = layout._replace(expanded=sizes)
     return sum(sizes)
-
-
-def flat(batch: KeyedJaggedTensor, purpose: str) -> KeyedJaggedTensor:
-    """`batch`, if each of its values and weights is one number."""
-    for array in batch._bags[1:3]:
-        if array is not None and array.ndim != 1:
-            raise ValueError(
-                f"{purpose} needs 1-D values and weights, but the batch holds shape {array.shape}"
-            )
-    return batch
 
 
 def _as_batches(given: Iterable[KeyedJaggedTensor]) -> list[KeyedJaggedTensor]:

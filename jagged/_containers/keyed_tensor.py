@@ -174,20 +174,12 @@ class KeyedTensor(Stateful):
         summary += "" if self._key_dim == 1 else f", key_dim={self._key_dim}"
         return "\n".join(["KeyedTensor({", *abridged(len(self._keys), line), f"}}, {summary})"])
 
-    _trusted = staticmethod(
-        lambda *parts: trusted_keyed_tensor(*parts)
-    )  # until tbe takes it from jagged.internal
-
 
 def trusted_keyed_tensor(keys: tuple[str, ...], dims: tuple[int, ...], values: Array) -> KeyedTensor:
     """No checks and no copies."""
     tensor = KeyedTensor.__new__(KeyedTensor)
-    tensor._keys, tensor._length_per_key, tensor._values, tensor._device = (
-        keys,
-        dims,
-        values,
-        device_of(values),
-    )
+    tensor._keys, tensor._length_per_key = keys, dims
+    tensor._values, tensor._device = values, device_of(values)
     return tensor
 
 

@@ -89,9 +89,8 @@ def flatten(data: BagsByKey, weights: BagsByKey | None) -> tuple[KeyLayout, Bags
         _refuse_rounded_integers(bags, keys)
     stride = len(bags) // len(keys) if keys else 0
     flat = None if weights is None else _weights(weights, keys, stride, lengths)
-    return KeyLayout(keys, (stride,) * len(keys), stride), Bags(
-        CPU, values, flat, np.array(lengths, np.int64), None
-    )
+    layout = KeyLayout(keys, (stride,) * len(keys), stride)
+    return layout, Bags(CPU, values, flat, np.array(lengths, np.int64), None)
 
 
 def _weights(weights: BagsByKey, keys: tuple[str, ...], stride: int, lengths: list[int]) -> np.ndarray:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from jagged._arguments import ArrayLike, as_array, as_integers, as_keys, place, shared_device
 from jagged._containers import by_key, convert, lists
-from jagged._containers.container import bags_of
+from jagged._containers.container import bags_of, flat
 from jagged._containers.jagged_tensor import JaggedTensor, jagged_tensor_of
 from jagged._containers.key_layout import layout_of
-from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor, batch_of, flat, records_of
+from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor, batch_of, records_of
 from jagged._ops.layout import Bags, lengths_of, offsets_of
 from jagged.backend.devices import Device, follows_data
 from jagged.backend.dtypes import FLOAT32, INT64, Array

@@ -98,10 +98,8 @@ class Index:
         is_text = packed.itemsize == 1
         if is_text != self._keys[0] or self._is_unsigned:
             return None
-        rows, kernel = (
-            np.empty(count, np.int64),
-            kernels.find_short_text if is_text else kernels.find_short_integers,
-        )
+        rows = np.empty(count, np.int64)
+        kernel = kernels.find_short_text if is_text else kernels.find_short_integers
         kernel(self._read_slots, self._keys, packed, rows)
         return rows
 

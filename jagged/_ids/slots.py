@@ -162,9 +162,8 @@ def unlink(slots: np.ndarray, known: Keys, rows: np.ndarray) -> None:
         slot = _next(slots, gap)
         while slots[slot] != 0:
             home = _home(slots, slots[slot] >> 32)
-            if not (
-                gap < home <= slot or home <= slot < gap or slot < gap < home
-            ):  # its probe passes the gap
+            # An entry moves if its probe passes the gap.
+            if not (gap < home <= slot or home <= slot < gap or slot < gap < home):
                 slots[gap], gap = slots[slot], slot
             slot = _next(slots, slot)
         slots[gap] = 0

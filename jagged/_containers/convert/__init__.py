@@ -11,9 +11,11 @@ from jagged._containers.convert.batch import from_columns, from_padded, from_pai
 from jagged._containers.convert.encoding import Encoders
 from jagged._containers.convert.sparse import from_scipy, to_scipy
 from jagged._containers.convert.torchrec import from_torchrec, to_torchrec
+from jagged._containers.convert.weights import Weights
 
 __all__ = [
     "Encoders",
+    "Weights",
     "arrow_columns",
     "frame_columns",
     "from_columns",
