@@ -18,8 +18,8 @@ from jagged._containers.view import (
 )
 from jagged._ids.embedded import encoder_tensors, moved_ids, restore_encoder
 from jagged._ids.encoder import Encoder
-from jagged._ids.id_map import ADMITTING, Admission, prepare_admission
-from jagged._ids.raw import RawIds
+from jagged._ids.id_map import ADMITTING, prepare_admission
+from jagged._ids.raw import RawIds, read_ids
 from jagged._ops.bucketize import block_of
 from jagged._ops.faults import raise_fault
 from jagged._storage.blocks import copy_rows, host_blocks
@@ -28,7 +28,6 @@ from jagged._storage.tensor_file import TensorFile, namespaced, open_tensors, wr
 
 __all__ = [
     "ADMITTING",
-    "Admission",
     "ArrayLike",
     "BatchLike",
     "BatchView",
@@ -57,6 +56,7 @@ __all__ = [
     "printable",
     "put_in_place",
     "raise_fault",
+    "read_ids",
     "replacing",
     "restore_encoder",
     "trusted_batch",

@@ -243,11 +243,8 @@ def prepare_admission(id_map: IdMap, columns: Mapping[str, RawIds], counted: Col
     Columns are on the host, and named by their labels in messages. Hold ADMITTING until the commit has run.
     """
     read = {label: read_flat(ids, label) for label, ids in columns.items()}
-    values, held, holder = (
-        {label: column.values for label, (column, _) in read.items()},
-        id_map._index.ids,
-        "the IdMap",
-    )
+    values = {label: column.values for label, (column, _) in read.items()}
+    held, holder = id_map._index.ids, "the IdMap"
     for label in sorted(values, key=lambda label: label not in counted):
         require_kind(held, values[label], holder, label, storing=label in counted)
         if not len(held) and label in counted:
@@ -258,7 +255,10 @@ def prepare_admission(id_map: IdMap, columns: Mapping[str, RawIds], counted: Col
 
     ours = {label: ids for label, ids in values.items() if label in counted}
     found = {label: id_map._index.find(ids) for label, ids in values.items() if label not in counted}
-    rows, newcomers, new_rows, commit = id_map._admitting(join(list(ours.values())), list(found.values()))
+    try:
+        rows, newcomers, new_rows, commit = id_map._admitting(join([*ours.values()]), [*found.values()])
+    except OverflowError as error:
+        raise OverflowError(f"cannot admit {', '.join([*ours][:10])}: {error}") from None
     if found and len(new_rows):
         index, given = Index.of(newcomers), np.append(0, new_rows)
         found = {label: old + given[index.find(values[label])] for label, old in found.items()}

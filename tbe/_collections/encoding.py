@@ -11,7 +11,7 @@ from jagged import Encoder, IdMap, KeyedJaggedTensor
 from jagged.backend.caller import warn
 from jagged.backend.devices import CPU
 from jagged.backend.runtime.commit import Commit
-from jagged.internal import ADMITTING, RawIds, as_batch, frame_columns, prepare_admission
+from jagged.internal import ADMITTING, RawIds, as_batch, frame_columns, prepare_admission, read_ids
 from tbe._engine.editing import reset_rows
 from tbe._engine.engine import Engine, Snapshot
 from tbe._tables.encoders import encoders_by_feature
@@ -90,7 +90,7 @@ def _counted(admit: bool | Iterable[str], features: list[str]) -> set[str]:
 
 def _set_aside(raw: dict[str, RawIds], feature: str, ids: Sequence[object]) -> np.ndarray:
     """An encoder that keeps the ids for later, and gives stand-ins for their rows."""
-    raw[feature] = ids
+    raw[feature] = read_ids(ids).values  # refused now, what is no id is reported with its sample
     return np.arange(len(ids))
 
 

@@ -9,7 +9,7 @@ from typing import Literal, NoReturn, TypeVar, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jagged import Encoder
+from jagged import Encoder, IdMap
 from jagged.backend.devices import CPU, Device, follows_data, get_device
 from jagged.backend.dtypes import FLOAT32, Array, row_dtype_name
 from jagged.backend.runtime.memory import require_memory
@@ -217,8 +217,9 @@ def quantize(
     bags._encoding.warn_if_stale()
 
     def quantized(contents: Contents) -> Contents:
-        # The original's may go on learning.
-        encoders = copy.deepcopy([store.encoder for store in contents.stores])
+        # The original's maps may go on learning. Other encoders never change.
+        encoders, memo = [store.encoder for store in contents.stores], dict[int, object]()
+        encoders = [copy.deepcopy(one, memo) if isinstance(one, IdMap) else one for one in encoders]
         stores = [_quantized_store(*parts, device) for parts in zip(contents.stores, widths, encoders)]
         return Contents(stores, contents.pooled, settings)
 

@@ -298,3 +298,29 @@ def test_which_copies_share_encoders_and_optimizers(device):
         before = everything(bags)
         assert other.encoder("item") is other.encoder("bias") and everything(other) == before
         assert everything(follow(other, [5])) != everything(bags) == before
+
+
+def test_an_admission_that_is_refused_names_the_feature_and_the_sample():
+    bags = one_table(IdMap(4))
+    with pytest.raises(ValueError, match="column 'f' holds 1.5 at sample 2"):
+        bags.encode({"f": [[1, 2, 3], None, [1.5]]}, admit=True)
+    bags.encode({"f": [-1]}, admit=True)
+    with pytest.raises(OverflowError, match="feature 'f'.*no integer type holds both"):
+        bags.encode({"f": [2**64 - 1]}, admit=True)
+    assert bags.encoder("t").decode([1, 2]).tolist() == [-1, None]
+
+
+def test_quantizing_copies_only_the_encoders_that_can_change():
+    words, users = Vocabulary(["fig"]), IdMap(3)
+    tables = [Table(name, 3, 2) for name in "abc"]
+    small = tbe.quantize(EmbeddingBagCollection(tables, encoders=dict(zip("abc", (words, users, users)))), 8)
+    assert small.encoder("a") is words and small.encoder("b") is small.encoder("c") is not users
+
+
+def test_a_larger_map_takes_over_the_rows_of_a_full_one():
+    bags, larger = one_table(IdMap(3, min_count=2)), IdMap(9, min_count=2)
+    for ids in ("aabb", "ccb"):
+        bags.encode({"f": list(ids)}, admit=True)
+    larger.admit(np.repeat(bags.encoder("t").decode([1, 2]), 2))
+    bags.resize("t", 9, encoder=larger)
+    assert bags.encode({"f": list("bcdd")}, admit=True).values().tolist() == [2, 1, 3, 3]
