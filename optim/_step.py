@@ -24,12 +24,8 @@ _ROWS_AHEAD = 8  # how far the CPU prefetches
 @functools.cache
 def _kernel(how: RowStep, gradients: Dense, every_row: bool) -> ItemKernel:
     new_row, add_row = rows.new_row(how.shape), rows.add_row(how.shape, gradients)
-    prefetch_step, load_step, step_row = (
-        fusion.prefetch_step(how),
-        fusion.load_step(how),
-        fusion.step_row(how),
-    )
-    row_bytes = gradients.row_bytes(how.shape.dim)
+    load_step, step_row = fusion.load_step(how), fusion.step_row(how)
+    prefetch_step, row_bytes = fusion.prefetch_step(how), gradients.row_bytes(how.shape.dim)
 
     @item_kernel
     def step_rows(

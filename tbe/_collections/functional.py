@@ -23,10 +23,8 @@ def _around(given: ArrayLike, pooling: Pooling) -> Engine:
 
 
 def _batch(ids: ArrayLike, offsets: ArrayLike | None, given: ArrayLike | None) -> KeyedJaggedTensor:
-    indices, weights = (
-        as_array(ids, "indices"),
-        None if given is None else as_array(given, "per_sample_weights"),
-    )
+    indices = as_array(ids, "indices")
+    weights = None if given is None else as_array(given, "per_sample_weights")
     if indices.ndim != (2 if offsets is None else 1):
         raise ValueError(f"indices must be 1-D with offsets, or 2-D without; got shape {indices.shape}")
     if weights is not None and weights.shape != indices.shape:
@@ -72,6 +70,5 @@ def embedding_bag_backward(
     per_sample_weights: ArrayLike | None = None,
 ) -> SparseGradient:
     """The gradient of `embedding_bag` with respect to `weight`, given that of its output."""
-    return _around(weight, pooling).gradients(_batch(indices, offsets, per_sample_weights), grad, None)[
-        "weight"
-    ]
+    engine, batch = _around(weight, pooling), _batch(indices, offsets, per_sample_weights)
+    return engine.gradients(batch, grad, None)["weight"]

@@ -41,6 +41,10 @@ def describe_bad_id(schema: Schema, view: BatchView) -> str:
     return "an id was outside its table, and has changed since"
 
 
+def _describe(call: Call) -> str:
+    return describe_bad_id(call.plan.schema, view_of(call.source))
+
+
 def _total(statuses: list[Array]) -> Array:
     xp = device_of(statuses[0]).xp
     return xp.sum(xp.concatenate(statuses).reshape(len(statuses), -1), axis=0)
@@ -77,11 +81,9 @@ class Bounds:
             raise ValueError(_MALFORMED)
         if bad_ids:
             if self.mode == "raise":
-                raise IndexError(describe_bad_id(call.plan.schema, view_of(call.source)))
+                raise IndexError(_describe(call))
             if self.mode == "warn":
-                warn(
-                    f"skipped {bad_ids} bad id(s); {describe_bad_id(call.plan.schema, view_of(call.source))}"
-                )
+                warn(f"skipped {bad_ids} bad id(s); {_describe(call)}")
             self.add(bad_ids)
         return rest
 
@@ -115,6 +117,5 @@ class Bounds:
 
     def take_over(self, other: "Bounds", same_device: bool) -> None:
         """Start from the count of `other`. On its own device that needs no read."""
-        self._skipped, self._unread = (
-            (other._skipped, other._unread[:]) if same_device else (other.skipped(), [])
-        )
+        self._skipped = other._skipped if same_device else other.skipped()
+        self._unread = other._unread[:] if same_device else []

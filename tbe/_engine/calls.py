@@ -115,10 +115,8 @@ def prepare(plan: AnyPlan, data: BatchLike, *, every_key: bool = False, weighted
     if view.fault is not None:
         status[BAD_BATCH:] = view.fault  # so that one read serves both
     sharing = None if view.inverse is None else share(plan, view)
-    weights, uses = (
-        plan.no_weights if weights is None else weights,
-        plan.no_uses if sharing is None else sharing.uses,
-    )
+    weights = plan.no_weights if weights is None else weights
+    uses = plan.no_uses if sharing is None else sharing.uses
     return Call(plan, batch, layout, Bags(layout.features, ids, offsets, weights, uses, status), sharing)
 
 

@@ -93,14 +93,11 @@ class Engine:
     def snapshot(
         self, stores: Iterable[Store], step: int, lags: Mapping[str, int], settings: Settings | None = None
     ) -> Snapshot:
-        by_name, lags = (
-            {store.table.name: store for store in stores},
-            {name: n for name, n in lags.items() if n},
-        )
+        by_name = {store.table.name: store for store in stores}
+        lags = {name: n for name, n in lags.items() if n}
         schema = Schema.of([store.table for store in by_name.values()], self.pooled)
-        plan = (CpuPlan if self.device is CPU else CudaPlan)(
-            schema, by_name, self.device, settings or self.settings, lags
-        )
+        kind = CpuPlan if self.device is CPU else CudaPlan
+        plan = kind(schema, by_name, self.device, settings or self.settings, lags)
         return Snapshot(by_name, plan, step, lags)
 
     def read(self, reader: Callable[[Contents], Result]) -> Result:
@@ -109,10 +106,9 @@ class Engine:
             watcher.follow()
         with self.lock(), contextlib.nullcontext() if self._in_progress.locked() else self._in_progress:
             now = self._in_order(lambda: self.now)
-            result = reader(
-                Contents(list(now.stores.values()), self.pooled, self.settings, now.step, now.lags)
-            )
-            return self._in_order(lambda: result)
+            stores = list(now.stores.values())
+            result = reader(Contents(stores, self.pooled, self.settings, now.step, now.lags))
+            return self._in_order(lambda: result)  # so that later steps wait for the reader's copies
 
     def change(
         self, prepare_writes: Callable[[Snapshot, Commit], Snapshot], finish: Finish = Commit.run
@@ -180,18 +176,19 @@ class Engine:
 
     def _backward(
         self, plan: AnyPlan, batch: BatchLike, grad: GradientLike, limit: float | None = None,
-        name: str = "grad", **options: bool,
+        name: str = "grad", *, every_key: bool = False, weighted: bool = True, finite: bool = False,
     ) -> tuple[Call, Array, float | None]:  # fmt: skip
         """The call, the gradient of each of its stored bags, and the limit that is still to be applied."""
         places = outputs_named(plan.schema, grad, name)
-        call = prepare(plan if places is None else plan.only(places), batch, **options)
+        plan = plan if places is None else plan.only(places)
+        call = prepare(plan, batch, every_key=every_key, weighted=weighted)
         layout = call.layout if call.sharing is None else call.sharing.layout
-        gradient = flat_gradient(call.plan.schema, self.device, layout.bags, grad, name)
-        if self.settings.check_finite and not options:
+        gradient = flat_gradient(plan.schema, self.device, layout.bags, grad, name)
+        if finite:
             require_finite(self.device, {name: gradient, "the batch's weights": call.bags.weights})
         if call.sharing is None:
             return call, gradient, limit
-        return call, sharing.gather(call.plan, call.layout, call.sharing, gradient, limit), None
+        return call, sharing.gather(plan, call.layout, call.sharing, gradient, limit), None
 
     def weight_gradients(self, batch: BatchLike, grad: GradientLike) -> Array:
         with self._queue, self._order:
@@ -205,8 +202,9 @@ class Engine:
     def scores(self, batch: BatchLike, queries: GradientLike) -> Array | dict[str, Array]:
         by_key = isinstance(queries, Mapping)
         with self._queue, self._order:
-            options = {"every_key": not by_key, "weighted": False}
-            call, flat, _ = self._backward(self.now.plan, batch, queries, None, "queries", **options)
+            call, flat, _ = self._backward(
+                self.now.plan, batch, queries, name="queries", every_key=not by_key, weighted=False
+            )
             schema, view = call.plan.schema, view_of(call.source)
             positions = schema.positions(view.keys)
             for _, feature, table, pooling in schema.outputs:
@@ -237,7 +235,8 @@ class Engine:
         device, keep, limit = self.device, overwriting(), checked_limit(max_gradient)
         new_rows = new_rows or functools.partial(device.rows, dtype=FLOAT32)
         with self._queue, self._order:
-            call, gradient, limit = self._backward(self.now.plan, batch, grad, limit)
+            finite = self.settings.check_finite
+            call, gradient, limit = self._backward(self.now.plan, batch, grad, limit, finite=finite)
             plan, sources = call.plan, per_id.gradient_sources(call, gradient)
             runs = plan.group_by_row(call.layout, call.bags)
             runs, rows = plan.renumber(runs, functools.partial(self.bounds.settle, call))
@@ -249,16 +248,9 @@ class Engine:
             tables = plan.describe([describe_table(device, array, ()) for array in sums])
             plan.step_runs(commit, call.bags, runs, Step(groups, tables, limit))
             commit.run()
-        found = {
-            s.table.name: (r, array, s.table.num_embeddings)
-            for s, r, array in zip(plan.stores, rows, sums)
-            if s.table.trainable
-        }
-        return {
-            o.table.name: trusted_gradient(*found[o.table.name])
-            for o in plan.schema.outputs
-            if o.table.name in found
-        }
+        found = {store.table.name: pair for store, pair in zip(plan.stores, zip(rows, sums))}
+        trained = {o.table.name: o.table.num_embeddings for o in plan.schema.outputs if o.table.trainable}
+        return {name: trusted_gradient(*found[name], count) for name, count in trained.items()}
 
     # Steps
 
@@ -266,7 +258,8 @@ class Engine:
         self, batch: BatchLike, grad: GradientLike, max_gradient: float | None, finish: Finish = Commit.run
     ) -> None:
         def prepare_writes(now: Snapshot, commit: Commit) -> Snapshot:
-            call, gradient, limit = self._backward(now.plan, batch, grad, checked_limit(max_gradient))
+            limit, finite = checked_limit(max_gradient), self.settings.check_finite
+            call, gradient, limit = self._backward(now.plan, batch, grad, limit, finite=finite)
             plan, groups = call.plan, []
             for store in plan.read_only:
                 store.require_writable()

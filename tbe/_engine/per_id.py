@@ -91,11 +91,8 @@ def _route_kernel(shape: RowShape, table_rows: Format, gradients: Dense, routed:
 @functools.cache
 def _dot_kernel(shape: RowShape, table_rows: Format, gradients: Dense) -> ItemKernel:
     new_row, add_row = rows.new_row(shape), rows.add_row(shape, gradients)
-    dot_row, prefetch_row = (
-        rows.dot_row(shape, table_rows),
-        rows.prefetch_row(table_rows.row_bytes(shape.dim)),
-    )
     row_bytes, itemsize = table_rows.row_bytes(shape.dim), gradients.itemsize
+    dot_row, prefetch_row = rows.dot_row(shape, table_rows), rows.prefetch_row(row_bytes)
 
     @item_kernel
     def dot_bag(
@@ -105,12 +102,8 @@ def _dot_kernel(shape: RowShape, table_rows: Format, gradients: Dense) -> ItemKe
         if sample >= feature[BAGS]:
             return
         start, stop = bag_bounds(bags, feature[FIRST_BAG] + sample)
-        table, limit, padding, products = (
-            feature[ADDRESS],
-            feature[ROWS],
-            feature[PADDING],
-            out[feature[COPY]],
-        )
+        table, limit, padding = feature[ADDRESS], feature[ROWS], feature[PADDING]
+        products = out[feature[COPY]]
         count = max(1, count_ids(ids, start, stop, limit, padding)) if feature[POOLING] == MEAN else 1
         upstream = new_row()
         add_row(upstream, gradient + (feature[START] + sample * feature[STRIDE]) * itemsize, _ONE)
@@ -150,13 +143,8 @@ def gradient_sources(call: Call, gradient: Array) -> list[Array]:
             if (dim := group.shape.dim) not in routed:
                 routed[dim] = device.rows((plan.copies * len(call.bags.ids), dim), FLOAT32)
             formats = plan.format_of(gradient), Dense.on(device.name, "float32", 4 * dim)
-            _launch(
-                _route_kernel(group.shape, group.rows, *formats),
-                call,
-                group,
-                gradient,
-                device.address(routed[dim]),
-            )
+            kernel = _route_kernel(group.shape, group.rows, *formats)
+            _launch(kernel, call, group, gradient, device.address(routed[dim]))
     return [routed[group.shape.dim] if group.maximum else gradient for group in plan.updates]
 
 

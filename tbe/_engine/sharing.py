@@ -57,24 +57,14 @@ def repeats_bags(view: BatchView, key: int) -> bool:
 
 @functools.cache
 def _spread_kernel(shape: RowShape, pooled: Dense, output: Dense) -> ItemKernel:
-    new_row, add_row, store_row = (
-        rows.new_row(shape),
-        rows.add_row(shape, pooled),
-        rows.store_row(shape, output),
-    )
-    itemsize = output.itemsize
+    new_row, add_row = rows.new_row(shape), rows.add_row(shape, pooled)
+    store_row, itemsize = rows.store_row(shape, output), output.itemsize
 
     @item_kernel
     def spread_rows(
-        item: int,
-        lane: int,
-        lanes: int,
-        stored: Array,
-        features: Array,
-        stored_bags: Array,
-        source: int,
+        item: int, lane: int, lanes: int, stored: Array, features: Array, stored_bags: Array, source: int,
         out: int,
-    ) -> None:
+    ) -> None:  # fmt: skip
         sample, f = item // len(features), item % len(features)
         bag, row = stored_bags[features[f, FIRST_BAG] + sample] - stored[f, FIRST_BAG], new_row()
         if 0 <= bag < stored[f, BAGS]:

@@ -80,20 +80,11 @@ class Plan(abc.ABC, Generic[Runs]):
 
         def lookup_kind(store: Store) -> Hashable:
             table = store.table
-            return (
-                table.embedding_dim,
-                str(table.dtype),
-                store.packed,
-                schema.pooled and table.pooling == "max",
-            )
+            return table.embedding_dim, str(table.dtype), store.packed, self._by_max(store)
 
         def update_kind(store: Store) -> Hashable:
-            return (
-                lookup_kind(store),
-                store.table.trainable,
-                id(store.optimizer),
-                lags.get(store.table.name, 0),
-            )
+            table = store.table
+            return lookup_kind(store), table.trainable, id(store.optimizer), lags.get(table.name, 0)
 
         ranks: dict[Hashable, int] = {}
         self.stores = sorted(
@@ -131,6 +122,9 @@ class Plan(abc.ABC, Generic[Runs]):
         width = max(map(len, tables), default=STATE)
         return self.device.put(np.array([table + [0] * (width - len(table)) for table in tables], np.int64))
 
+    def _by_max(self, store: Store) -> bool:
+        return self.schema.pooled and store.table.pooling == "max"
+
     def _groups(self, kind: Callable[[Store], Hashable]) -> list[Group]:
         groups, first, device = [], 0, self.device
         for _, members in itertools.groupby(self.stores, kind):
@@ -140,11 +134,8 @@ class Plan(abc.ABC, Generic[Runs]):
             row_bytes = dim * stores[0].weights.itemsize
             rows: Format = stores[0].packed or Dense.on(device.name, str(table.dtype), row_bytes, *addresses)
             features = range(self.first_features[first], self.first_features[last])
-            shape, maximum = (
-                RowShape.on(device.name, dim, rows.itemsize),
-                self.schema.pooled and table.pooling == "max",
-            )
-            groups.append(Group(range(first, last), features, shape, rows, maximum))
+            shape = RowShape.on(device.name, dim, rows.itemsize)
+            groups.append(Group(range(first, last), features, shape, rows, self._by_max(stores[0])))
             first = last
         return groups
 
@@ -152,15 +143,9 @@ class Plan(abc.ABC, Generic[Runs]):
         """The `fields` that no batch changes."""
         rows = []
         for index, (store, places) in enumerate(zip(self.stores, by_table)):
-            table = store.table
+            table, address = store.table, self.device.address(store.weights)
             padding = -1 if table.padding_idx is None else table.padding_idx
-            about = (
-                index,
-                self.device.address(store.weights),
-                table.num_embeddings,
-                table.embedding_dim,
-                padding,
-            )
+            about = index, address, table.num_embeddings, table.embedding_dim, padding
             for place in places:
                 pooling = POOLINGS.index(self.schema.outputs[place].pooling)
                 rows.append((*about, pooling, table.trainable, self.schema.copies[place], 0, 0, 0, 0))
@@ -191,10 +176,8 @@ class Plan(abc.ABC, Generic[Runs]):
         by_feature = schema.positions(keys)
         positions = [by_feature[output.feature] for output in schema.outputs]
         bags = [strides[position] for position in positions]
-        starts = [
-            0,
-            *itertools.accumulate([n * d for n, d in zip(bags, schema.dims)] if stacked else schema.dims),
-        ]
+        sizes = [count * dim for count, dim in zip(bags, schema.dims)] if stacked else schema.dims
+        starts = [0, *itertools.accumulate(sizes)]
         features = self._features.copy()
         features[:, FIRST_BAG:] = [
             (first_bags[positions[i]], bags[i], starts[i], schema.dims[i] if stacked else schema.width)
@@ -213,11 +196,9 @@ class Plan(abc.ABC, Generic[Runs]):
         how = self._row_steps.get(group.tables)
         if how is None or (how.program is not program and how.program != program):
             stores = self.stores[group.tables.start : group.tables.stop]
-            arrays = (
-                [store.weights for store in stores],
-                [a for store in stores for a in store.state.values()],
-            )
-            how = self._row_steps[group.tables] = row_step(self.device, *arrays, self._stochastic, program)
+            weights, state = [s.weights for s in stores], [a for s in stores for a in s.state.values()]
+            how = row_step(self.device, weights, state, self._stochastic, program)
+            self._row_steps[group.tables] = how
         return how
 
     def target(self, table: str) -> Target:

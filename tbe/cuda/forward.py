@@ -92,7 +92,6 @@ def lookup(plan: Plan[Runs], layout: Layout, bags: Bags, out: Array, zeros: Arra
         kernel = _kernel(shape, table_rows, output, maximum, weighted, 1 if short else rows_in_flight(shape))
         # An item takes several bags only as far as that leaves enough warps to fill a GPU.
         warps = len(features) * layout.samples * shape.lanes // 32
-        each = -(
-            -layout.samples // (min(max(warps // _WARPS_TO_FILL, 1), _SHORT_BAGS_PER_ITEM) if short else 1)
-        )
+        bags_per_item = min(max(warps // _WARPS_TO_FILL, 1), _SHORT_BAGS_PER_ITEM) if short else 1
+        each = -(-layout.samples // bags_per_item)
         device.launch(kernel, len(features) * each, features.start, each, bags, *addresses, lanes=shape.lanes)

@@ -30,16 +30,8 @@ STAGING_BYTES = 64 << 20  # a larger array goes in pieces: pinning a whole table
 _PIECES_IN_FLIGHT = 4
 _MOST_HELD = 64  # calls and uploads; a host that ran further ahead would only fill the memory
 _READS = (
-    "get",
-    "item",
-    "tolist",
-    "tobytes",
-    "__bool__",
-    "__int__",
-    "__float__",
-    "__repr__",
-    "__str__",
-    "__format__",
+    *("get", "item", "tolist", "tobytes"),
+    *("__bool__", "__int__", "__float__", "__repr__", "__str__", "__format__"),
 )
 _INSTALL = (
     "device='cuda' needs an NVIDIA GPU, CuPy and numba-cuda: install jagged-tbe with the extra "

@@ -140,9 +140,8 @@ class _Pool:
     def ready(self, count: int) -> list[_Worker]:
         if len(self.workers) < count:
             self.avoided = None
-            with contextlib.suppress(
-                RuntimeError
-            ):  # out of threads, or shutting down: the caller works alone
+            # Out of threads, or shutting down: the caller works alone.
+            with contextlib.suppress(RuntimeError):
                 while len(self.workers) < count:
                     self.workers.append(_Worker())
         # Linux wakes a thread on its waker's core if the others look busy, as when BLAS threads spin.
