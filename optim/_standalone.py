@@ -87,9 +87,13 @@ def _facts(arrays: list[Array]) -> list[object]:
     return [(id(a), a.shape, a.dtype, a.flags.num) if isinstance(a, np.ndarray) else id(a) for a in arrays]
 
 
-def _checked(optimizer: HasRule, layout: Layout, weight: Array, state: State, name: str) -> _Checked:
+def _check_state(state: object) -> None:
     if not isinstance(state, State):
         raise TypeError(f"state must come from optimizer.init, got {type(state).__name__}")
+
+
+def _checked(optimizer: HasRule, layout: Layout, weight: Array, state: State, name: str) -> _Checked:
+    _check_state(state)
     if state.keys() != layout.keys():
         raise ValueError(f"{type(optimizer).__name__} keeps the state {list(layout)}, got {list(state)}")
     arrays, known = [weight, *map(state.__getitem__, layout)], state._prepared
@@ -195,18 +199,25 @@ def _add_steps(commit: Commit, optimizer: HasRule, state: State, parts: list[Par
             checked.target(dim, name).step(commit, rule, t, ids, written.apart(checked.device, values))
 
 
+def _check_keys(params: Mapping[str, Array], state: object, grads: object) -> None:
+    if not isinstance(grads, Mapping):
+        raise TypeError(f"grads must be a dict like params, got {type(grads).__name__}")
+    if not isinstance(state, State) or state.keys() != params.keys():
+        raise ValueError(f"state must come from optimizer.init of a dict with the keys {list(params)}")
+    if unknown := grads.keys() - params.keys():
+        raise KeyError(f"grads has {list(unknown)}, which params does not; it has {list(params)}")
+
+
 def apply(optimizer: HasRule, params: Params, state: State, grads: Gradient | Mapping[str, Gradient]) -> None:
-    commit = Commit()
     if isinstance(params, Mapping):
-        if not isinstance(grads, Mapping):
-            raise TypeError(f"grads must be a dict like params, got {type(grads).__name__}")
-        if not isinstance(state, State) or state.keys() != params.keys():
-            raise ValueError(f"state must come from optimizer.init of a dict with the keys {list(params)}")
-        if unknown := grads.keys() - params.keys():
-            raise KeyError(f"grads has {list(unknown)}, which params does not; it has {list(params)}")
-        commit.add(setattr, state, "step", state.step + 1)
-        if not _add_packed_step(commit, optimizer, params, state, grads):  # type: ignore[arg-type]
-            _add_steps(commit, optimizer, state, _named(params, state, grads))
-    else:
-        _add_steps(commit, optimizer, state, [("weight", params, state, grads)])  # type: ignore[list-item]
-    commit.run()
+        _check_keys(params, state, grads)
+    _check_state(state)
+    with state._lock():
+        commit = Commit()
+        if isinstance(params, Mapping):
+            commit.add(setattr, state, "step", state.step + 1)
+            if not _add_packed_step(commit, optimizer, params, state, grads):  # type: ignore[arg-type]
+                _add_steps(commit, optimizer, state, _named(params, state, grads))  # type: ignore[arg-type]
+        else:
+            _add_steps(commit, optimizer, state, [("weight", params, state, grads)])  # type: ignore[list-item]
+        commit.run()

@@ -7,6 +7,7 @@ from typing import Any
 
 from jagged.backend.devices import Device
 from jagged.backend.dtypes import FLOAT32, Array
+from jagged.backend.runtime.locks import WriteLock
 from jagged.pickling import PickledByName
 
 
@@ -26,6 +27,7 @@ class StateKind(enum.StrEnum):
 
 PER_ROW = StateKind.PER_ROW
 PER_ELEMENT = StateKind.PER_ELEMENT
+_NOT_COPIED = ("_prepared", "_device", "_lock")
 
 
 class State(PickledByName, dict[str, Any]):
@@ -35,8 +37,13 @@ class State(PickledByName, dict[str, Any]):
     _prepared: object = None  # what `apply` worked out about the arrays
     _device: Device | None = None  # the CPU if the last step ran there, which saves searching for a GPU
 
+    @property
+    def _lock(self) -> WriteLock:
+        """Steps take turns, and a fork waits for them."""
+        return vars(self).get("_lock") or vars(self).setdefault("_lock", WriteLock())
+
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name not in ("_prepared", "_device")}
+        return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
 
 
 def zero_state(

@@ -11,9 +11,9 @@ from jagged.backend.caller import warn
 from jagged.backend.devices import CPU, device_of, to_host
 from jagged.backend.dtypes import Array
 from jagged.backend.runtime.device import after_next_read
+from jagged.backend.runtime.locks import ProcessLock
 from jagged.internal import BatchView, raise_fault, view_of
 from tbe._engine.calls import Call
-from tbe._engine.locks import ProcessLock
 from tbe._tables.schema import Schema
 from tbe._tables.store import BoundsCheck
 

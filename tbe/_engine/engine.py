@@ -14,6 +14,7 @@ from jagged.backend.devices import CPU, Device, move
 from jagged.backend.dtypes import FLOAT32, Array, dtype_named
 from jagged.backend.runtime.commit import Commit
 from jagged.backend.runtime.device import NO_CONTEXT
+from jagged.backend.runtime.locks import WriteLock
 from jagged.internal import BatchLike, key_offsets, trusted_jagged_tensor, trusted_keyed_tensor, view_of
 from optim import SparseGradient
 from optim.internal import check_fits, describe_table, overwriting, row_step, trace, trusted_gradient
@@ -29,7 +30,6 @@ from tbe._engine.calls import (
     prepare,
     require_finite,
 )
-from tbe._engine.locks import WriteLock
 from tbe._tables.plan import GroupStep, Step
 from tbe._tables.schema import Schema, listed
 from tbe._tables.store import Contents, Settings, Store

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from jagged.backend.runtime.commit import Commit
-from tbe._engine.locks import ProcessLock
+from jagged.backend.runtime.locks import ProcessLock
 
 if TYPE_CHECKING:
     from mpi4py import MPI

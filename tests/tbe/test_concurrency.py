@@ -140,6 +140,35 @@ def test_forked_children_look_up_and_update_their_own_copy():
     )
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_and_another_thread_wait_for_a_step_of_the_users_own_arrays():
+    run_python(
+        """
+        import os, threading, time, numpy as np, optim
+
+        class Slow(optim.Optimizer):
+            def rule(self, t, w, g):
+                inside.set(), time.sleep(0.2)
+                return w + t
+
+        optimizer, weight, inside = Slow(), np.zeros(2, "f4"), threading.Event()
+        state = optimizer.init(weight)
+
+        def in_mid_step():
+            inside.clear()
+            threading.Thread(target=optimizer.apply, args=(weight, state, [0, 0])).start()
+            assert inside.wait(60)
+
+        in_mid_step()
+        if not (child := os.fork()):
+            os._exit(state.step != 1)
+        in_mid_step()
+        optimizer.apply(weight, state, [0, 0])
+        assert (os.waitpid(child, 0)[1], state.step, weight.tolist()) == (0, 3, [6, 6])
+        """
+    )
+
+
 def test_python_threads_under_numbas_workqueue_layer():
     run_python(
         SET_UP

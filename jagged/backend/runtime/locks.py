@@ -4,6 +4,8 @@ import os
 import threading
 import weakref
 
+import jagged.backend.compiler.numba_internals  # noqa: F401  (it must register for forks first: see below)
+
 
 class ProcessLock:
     """`with lock():` excludes other threads. A forked child gets its own, never one left held."""
