@@ -13,9 +13,9 @@ from support import ROOT, run_python
 PARTS = """
     jagged.pickling jagged.backend jagged._arguments jagged._storage jagged._ops jagged._columns
     jagged._ids jagged._containers jagged._models jagged.internal jagged.reference jagged optim._compiler
-    optim._sparse_gradient optim._step optim._standalone optim._optimizer optim.rowmath optim._rules
-    optim.internal optim tbe._tables tbe.cpu tbe.cuda tbe._engine tbe._checkpoint tbe._collections tbe
-    tbe.distributed tbe.torch tbe.reference tbe.demo
+    optim._sparse_gradient optim._step optim._pack optim._standalone optim._optimizer optim.rowmath
+    optim._rules optim.internal optim tbe._tables tbe.cpu tbe.cuda tbe._engine tbe._checkpoint
+    tbe._collections tbe tbe.distributed tbe.torch tbe.reference tbe.demo
 """
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

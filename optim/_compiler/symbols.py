@@ -10,6 +10,7 @@ import numpy as np
 # An operation's name, then the numbers of the nodes it reads. "input" and "number" hold a position.
 Node = tuple[Any, ...]
 
+_MOST_UNSHARED = 64
 _UFUNCS = frozenset(
     {"add", "subtract", "multiply", "divide", "sqrt", "exp", "log", "absolute", "sign", "minimum", "maximum"}
     | {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "negative"}
@@ -60,10 +61,11 @@ class Graph:
             if not (isinstance(value, np.ndarray) and value.ndim == 0):
                 raise TypeError(f"a rule computes with rows and numbers, not {type(value).__name__}")
             value = value.item()
-        # Paths through a rule meet mostly the same numbers in the same order, and share them.
+        # Paths through a rule meet mostly the same numbers in the same order. They share them only when
+        # there are many, since two settings that happen to be equal then give another program.
         self.numbers_met += 1
         key = self.numbers_met, (value := float(value))
-        if key not in self._number_nodes:
+        if len(self.numbers) < _MOST_UNSHARED or key not in self._number_nodes:
             self._number_nodes[key] = len(self.nodes)
             self.nodes.append(("number", len(self.numbers)))
             self.numbers.append(value)

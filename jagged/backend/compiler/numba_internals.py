@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 import numba
 import numpy as np
@@ -114,7 +114,7 @@ class _ShelfCache(NullCache):
         self.shelf.save(self._target(kinds, result.target_context), content)
 
 
-def _refuse_without_jit(*arguments: object) -> None:
+def _refuse_without_jit(*arguments: object) -> NoReturn:
     raise RuntimeError(
         "jagged-tbe's CPU kernels cannot run under NUMBA_DISABLE_JIT=1, because they work on raw addresses. "
         "Unset it; to step through kernels in a debugger, set NUMBA_ENABLE_CUDASIM=1 and use device='cuda'"
@@ -131,6 +131,8 @@ def cached_njit(function: Callable[..., object], shelf: Shelf) -> Dispatcher:
 
 def entry_point(kernel: Dispatcher, arguments: Sequence[object]) -> Callable[..., object]:
     """`kernel` compiled for the types of `arguments`, as a C function that takes those types on trust."""
+    if numba.config.DISABLE_JIT:
+        _refuse_without_jit()
     return kernel.compile(tuple(map(numba.typeof, arguments)))
 
 
