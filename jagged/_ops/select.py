@@ -56,6 +56,8 @@ def subscript(index: object, count: int, other: str) -> Array:
         return np.arange(*index.indices(count))
     if isinstance(index, list | range) or getattr(index, "ndim", 0) == 1:
         return cast(Array, index)
+    if not hasattr(index, "ndim") and hasattr(index, "__array__"):  # a column of Polars or Arrow
+        return np.asarray(index)
     raise TypeError(
         f"index with {other}, a slice, a list of positions or a boolean mask, not {reprlib.repr(index)}"
     )
