@@ -3,6 +3,8 @@
 import numpy as np
 
 from jagged._arguments import INT64_MAX, ArrayLike, as_numbers, as_weights, checked_integer
+from jagged._columns.messages import tell
+from jagged._containers.convert.weights import order_doubts
 from jagged._containers.jagged_tensor import JaggedTensor
 from jagged._models.columns import integer_column, number_column
 from jagged._models.times import NUMBERS, Times, read_times, rounded_up
@@ -123,6 +125,7 @@ class History(PickledByName):
         )
         if ticks.shape != (count,):
             raise ValueError(f"times has shape {ticks.shape}, but owners has {count} entries")
+        tell(order_doubts({"owners": owners, "values": values, "times": times, "weights": weights}.items()))
 
         # Owners that lie close together index the offsets directly. Others are scattered and sorted, and
         # a directory of their leading bits leaves one or two of them to search.
@@ -159,6 +162,8 @@ class History(PickledByName):
                 limits = np.full(len(ids), limits)
             elif limits.shape != ids.shape:
                 raise ValueError(f"before has shape {limits.shape}, but owners has {len(ids)} entries")
+            elif not isinstance(before, np.ndarray):
+                tell(order_doubts([("owners", owners), ("before", before)]))
         signed, scratch = ids.view(np.int64), np.empty((5, len(ids)), np.int64)
         keys = ids.view(np.uint64) * _SCATTER if len(self._known) else (signed - self._lowest).view(np.uint64)
         # -1 and 2**64 - 1 have the same bits, but are not the same owner.

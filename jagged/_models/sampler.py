@@ -1,11 +1,13 @@
 """Negative samples: items that a user has not seen."""
 
+import secrets
+
 import numpy as np
 
 from jagged._arguments import ArrayLike, checked_integer
 from jagged._containers.jagged_tensor import JaggedTensor
 from jagged._models.bags_of_ids import first_above, holds, ids_and_offsets
-from jagged._models.columns import integer_column, number_column
+from jagged._models.columns import integer_column, number_column, warn_if_reordered
 from jagged._models.sum_tree import pick, range_sum, sum_tree
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import Array, is_real
@@ -125,6 +127,7 @@ def _distinct(seen: JaggedTensor, num_items: int) -> tuple[np.ndarray, np.ndarra
 
 def _as_weights(p: ArrayLike, num_items: int) -> np.ndarray:
     """`p` in float64, with a largest entry of 1 so that no sum overflows."""
+    warn_if_reordered(p, "p")
     given = number_column(p, "p")
     if not is_real(given.dtype):
         raise TypeError(f"p must be real numbers, got dtype {given.dtype}")
@@ -159,7 +162,8 @@ class NegativeSampler(PickledByName):
         seed: int | None = None,
     ) -> None:
         self._num_items = count = checked_integer(num_items, "num_items", 1, _MAX_ITEMS)
-        self._rng = np.random.default_rng(None if seed is None else checked_integer(seed, "seed", 0, 2**128))
+        # Without a seed there is no state, so that forked workers cannot repeat each other's draws.
+        self._rng = None if seed is None else np.random.default_rng(checked_integer(seed, "seed", 0, 2**128))
         self._by_user = seen is not None  # if not, everybody shares one empty bag
         nothing = np.zeros(0, np.int64), np.zeros(2, np.int64)
         bags: tuple[np.ndarray, np.ndarray] = nothing if seen is None else _distinct(seen, count)
@@ -194,7 +198,8 @@ class NegativeSampler(PickledByName):
         """`n` fresh draws for each of `users`, as int64 of shape `(len(users), n)`."""
         bags, n = self._bags_of(integer_column(users, "users")), checked_integer(n, "n")
         require_memory(8 * len(bags) * n, f"{n} samples for each of {len(bags)} users")
-        out, key = np.empty((len(bags), n), np.int64), int(self._rng.integers(2**63))
+        out = np.empty((len(bags), n), np.int64)
+        key = secrets.randbits(63) if self._rng is None else int(self._rng.integers(2**63))
         kernel, tables = (
             (_draw_weighted, self._tables) if self._tables else (_draw_uniform, (self._num_items,))
         )

@@ -1,6 +1,7 @@
 """Reading times from any library, and comparing them exactly across dtypes and units."""
 
 import datetime
+import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,9 +31,32 @@ def _from_object(item: Any, name: str) -> tuple[np.generic, bool]:
         return np.datetime64(item.replace(tzinfo=None)) - np.timedelta64(item.utcoffset()), True
     if isinstance(item, datetime.date | np.datetime64):
         return np.datetime64(item), False
-    if isinstance(item, datetime.timedelta):
+    if isinstance(item, datetime.timedelta | np.timedelta64):
         return np.timedelta64(item), False
     raise TypeError(f"{name} must be all numbers or all datetimes, got {item!r:.40}")
+
+
+def _from_objects(items: list[Any], name: str) -> tuple[np.ndarray, bool]:
+    """NumPy would round or wrap what does not fit the items' common dtype, so that is checked."""
+    for position, item in enumerate(items):
+        if item is None or is_a(item, "pandas.api.typing", "NaTType", "NAType"):
+            raise ValueError(f"{name} holds a missing time at position {position}")
+    if all(isinstance(item, numbers.Real) and not isinstance(item, np.timedelta64) for item in items):
+        array, zoned = as_array(items, name), {False}
+        lost = [a for a, b in zip(items, array.tolist()) if isinstance(a, numbers.Integral) and int(a) != b]
+    else:
+        times, zones = zip(*(_from_object(item, name) for item in items))
+        if len(zoned := set(zones)) > 1:
+            raise TypeError(f"{name} mixes {ZONED} and {NAIVE}")
+        if len({time.dtype.kind for time in times}) > 1:
+            raise TypeError(f"{name} mixes datetimes and durations")
+        array = np.array(times)
+        lost = [a for a, b in zip(times, array) if a.dtype != b.dtype and a == a and b.astype(a.dtype) != a]
+    if lost:
+        raise ValueError(
+            f"{name} holds {lost[0]}, which does not fit {array.dtype}; give an array of one dtype"
+        )
+    return array, zoned.pop()
 
 
 def _to_numpy(data: Any, name: str) -> tuple[np.ndarray, bool]:
@@ -49,32 +73,29 @@ def _to_numpy(data: Any, name: str) -> tuple[np.ndarray, bool]:
     if is_a(data, "pyarrow", "Array", "ChunkedArray"):
         if is_a(data.type, "pyarrow", "DictionaryType"):
             data = data.cast(data.type.value_type)
-        array, zone = data.to_numpy(zero_copy_only=False), getattr(data.type, "tz", None)
+        plain = getattr(data.type, "value_type", data.type)  # of a run-end encoding
+        array, zone = data.to_numpy(zero_copy_only=False), getattr(plain, "tz", None)
     elif is_a(data, "polars", "Series"):
         array, zone = data.to_numpy(), getattr(dtype, "time_zone", None)
+    elif isinstance(data, list | tuple) and set(map(type, data)) not in ({int}, {float}, {str}):
+        array, zone = np.array(data, object), None
     else:
         array, zone = as_array(data.as_py() if is_a(data, "pyarrow", "Scalar") else data, name), None
     if array.dtype != object:
         return array, zone is not None
-    items = array.ravel().tolist()
-    if all(isinstance(item, int | float | np.integer | np.floating) for item in items):
-        return as_array(items, name).reshape(array.shape), False
-    for position, item in enumerate(items):
-        if item is None or is_a(item, "pandas.api.typing", "NaTType", "NAType"):
-            raise ValueError(f"{name} holds a missing time at position {position}")
-    times, zoned = zip(*(_from_object(item, name) for item in items))
-    if len(set(zoned)) > 1:
-        raise TypeError(f"{name} mixes {ZONED} and {NAIVE}")
-    return np.array(times).reshape(array.shape), zoned[0]
+    times, zoned = _from_objects(array.ravel().tolist(), name)
+    return times.reshape(array.shape), zoned
 
 
 def read_times(data: Any, name: str) -> Times:
     """A time or a column of them. None may be missing."""
     array, zoned = _to_numpy(data, name)
     kind = array.dtype.kind
-    if kind not in "iufMm":
+    if kind not in "iufMm" or array.itemsize > 8:
         advice = "; parse text with pandas.to_datetime or numpy.datetime64" if kind in "UST" else ""
-        raise TypeError(f"{name} must be numbers or datetimes, got dtype {array.dtype}{advice}")
+        raise TypeError(
+            f"{name} must be numbers or datetimes of at most 64 bits, got dtype {array.dtype}{advice}"
+        )
     if kind in "fMm" and (missing := np.isnan(array)).any():
         raise ValueError(f"{name} holds a missing time (NaN or NaT) at position {missing.argmax()}")
     if kind == "u" and array.size and int(array.max()) > INT64_MAX:
@@ -82,7 +103,7 @@ def read_times(data: Any, name: str) -> Times:
     if kind in "iuf":
         return Times(CPU.contiguous(array, np.float64 if kind == "f" else np.int64), NUMBERS, 1)
     unit = np.datetime_data(array.dtype)[0]
-    unit = "D" if unit == "generic" or (kind == "M" and unit in ("Y", "M")) else unit
+    unit = "D" if kind == "M" and unit in ("Y", "M", "generic") else unit
     if unit not in _NANOSECONDS:
         raise TypeError(f"{name} has dtype {array.dtype}; use a unit from weeks to nanoseconds")
     ticks = CPU.contiguous(array, f"{kind}8[{unit}]").view(np.int64)

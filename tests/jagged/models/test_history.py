@@ -128,7 +128,21 @@ def test_times_of_different_dtypes_and_units_compare_exactly(times, before, coun
     ]
 
 
-LOG = History([1, 1], [5, 6])
+LOG, NANOSECOND = History([1, 1], [5, 6]), np.datetime64(1, "ns")
+
+
+def test_a_list_may_mix_types_of_time():
+    assert LOG([1, 1, 1], before=[1, 0.5, np.inf]).to_lists() == [[5], [5], [5, 6]]
+    times = [np.datetime64("2011-11"), datetime.date(2011, 10, 31), NANOSECOND]
+    assert History([1] * 3, [5, 6, 7], times)([1]).to_lists() == [[7, 6, 5]]
+
+
+def test_series_in_different_orders_are_told():
+    owners, other = pd.Series([1, 2]), pd.Series([5, 6], [1, 0])
+    with pytest.warns(UserWarning, match="values has another index than owners"):
+        History(owners, other)
+    with pytest.warns(UserWarning, match="before has another index than owners"):
+        LOG(owners, before=other)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +156,14 @@ LOG = History([1, 1], [5, 6])
         ("values holds text", lambda: History([1], pd.Series(["a"]))),
         ("times must be numbers or datetimes.*parse text", lambda: History([1], [5], ["2011-11-01"])),
         ("times mixes", lambda: History([1, 1], [5, 6], [DAYS[0], DAYS[0].astimezone()])),
+        (
+            "times mixes datetimes and durations",
+            lambda: History([1, 1], [5, 6], [DAYS[0], DAYS[0] - DAYS[1]]),
+        ),
+        ("times holds 9999.*not fit", lambda: History([1, 1], [5, 6], [NANOSECOND, datetime.datetime.max])),
+        ("times holds 9999.*not fit", lambda: History([1, 1], [5, 6], [NANOSECOND, np.datetime64("9999")])),
+        (f"before holds {2**60 + 1}.*not fit", lambda: LOG([1, 1], before=[2**60 + 1, np.inf])),
+        ("times has dtype timedelta64; use a unit", lambda: History([1], [5], np.ones(1, int).view("m8"))),
         ("before holds a missing time", lambda: LOG([1], before=np.nan)),
         ("before holds a missing time", lambda: LOG([1], before=pd.NaT)),
         ("before holds datetimes.*times are numbers", lambda: LOG([1], before=DAYS[0])),

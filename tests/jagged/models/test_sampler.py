@@ -103,3 +103,14 @@ def test_a_seed_fixes_the_draws_at_any_thread_count_and_across_a_pickle(threads,
 def test_errors_name_the_argument(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_copies_of_a_sampler_without_a_seed_draw_differently():
+    sampler = NegativeSampler(2**40)
+    assert not np.isin(pickle.loads(pickle.dumps(sampler))([0], 4), sampler([0], 4)).any()
+
+
+def test_p_is_read_by_position():
+    assert NegativeSampler(2, p=[0, 1e300])([0], 3).tolist() == [[1, 1, 1]]
+    with pytest.warns(UserWarning, match="p is read by position.*sort_index"):
+        NegativeSampler(2, p=pd.Series([1, 1, 0]).value_counts())

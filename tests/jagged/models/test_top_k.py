@@ -4,6 +4,7 @@ import tracemalloc
 
 import ml_dtypes
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -134,3 +135,8 @@ def test_cuda_ignores_excluded_ids_that_name_no_item_and_reads_nothing(reads):
 def test_errors_name_the_argument(error, message, change):
     with pytest.raises(error, match=message):
         jagged.top_k(**{"queries": [[1.0, 2.0]], "items": np.ones((3, 2)), "k": 1, **change})
+
+
+def test_a_bias_in_another_order_is_told():
+    with pytest.warns(UserWarning, match="bias is read by position"):
+        jagged.top_k([[1]], [[1], [2]], 1, bias=pd.Series([1, 1, 0]).value_counts())
