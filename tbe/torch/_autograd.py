@@ -78,6 +78,7 @@ class _PendingStep:
             after_backward_pass(pending.take)
         return pending
 
+    @torch.compiler.disable
     def take(self) -> None:
         bags, lookups, self.lookups = self.bags, self.lookups, []
         if not lookups:
@@ -121,6 +122,7 @@ class FusedLookup(torch.autograd.Function):
         return lookup.run()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: FunctionCtx, *grads: Tensor | None) -> Grads:
         _, bags = ctx.saved_tensors, ctx.lookup.bags
         pending = (ctx.outer and ctx.outer()) or _PendingStep.current(bags, ctx.watch)
@@ -141,6 +143,7 @@ class UnfusedLookup(torch.autograd.Function):
         return lookup.run()
 
     @staticmethod
+    @torch.compiler.disable
     @once_differentiable
     def backward(ctx: FunctionCtx, *grads: Tensor | None) -> Grads:
         _, lookup = ctx.saved_tensors, ctx.lookup
@@ -162,6 +165,7 @@ class WeightGradient(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @torch.compiler.disable
     @once_differentiable
     def backward(ctx: FunctionCtx, *grads: Tensor | None) -> Grads:
         weights, lookup, found = ctx.saved_tensors[0], ctx.lookup, None

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, strided
 
 from jagged import JaggedTensor, KeyedJaggedTensor
+from jagged.backend.dtypes import Array
 from jagged.internal import ArrayLike, as_batch, from_torchrec
 from tbe.torch._tensors import array_on, home_of, to_array
 
@@ -26,7 +27,7 @@ def read_batch(
         # Weights go with the ids of every key, in the dict's order.
         parts = {key: ids for key, ids in data.items() if weights is not None or key in needed}
         shared = [ids for ids in parts.values() if isinstance(ids, Tensor)]
-        batch = as_batch({key: to_array(x) if isinstance(x, Tensor) else x for key, x in parts.items()})
+        batch = as_batch({key: _ids(key, x) if isinstance(x, Tensor) else x for key, x in parts.items()})
     elif not isinstance(data, KeyedJaggedTensor):
         if not hasattr(data, "weights_or_none") or isinstance(data, JaggedTensor):
             raise TypeError(
@@ -39,6 +40,14 @@ def read_batch(
     if weights is None:
         return batch, None, shared
     return _with_weights(batch, weights), weights, [*shared, weights]
+
+
+def _ids(key: str, ids: Tensor) -> Array:
+    if ids.is_nested or ids.layout != strided:
+        raise TypeError(
+            f"the ids of {key!r} are a nested or sparse tensor; give uneven bags as a JaggedTensor"
+        )
+    return to_array(ids)
 
 
 def _with_weights(batch: KeyedJaggedTensor, weights: Tensor) -> KeyedJaggedTensor:

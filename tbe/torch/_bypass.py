@@ -22,8 +22,9 @@ class BypassWatch:
 
     def __init__(self) -> None:
         self._warned, self._surveys, self._passes = False, 0, 0
-        self._dense: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._witnesses: list[weakref.ref[Tensor]] = []
+        # By id, and held strongly: PyTorch cannot swap a parameter that has a weak reference.
+        self._dense: set[int] = set()
+        self._witnesses: list[Tensor] = []
         self._versions: list[tuple[int, int] | None] = []  # of their gradients, after the last pass
         self._table_rates: list[object] = []
         self._last_rates: dict[int, tuple[list[float], list[object]]] = {}  # at each optimizer's last step
@@ -38,15 +39,15 @@ class BypassWatch:
             )
 
     def _gradient_versions(self) -> list[tuple[int, int] | None]:
-        grads = [getattr(witness(), "grad", None) for witness in self._witnesses]
+        grads = [witness.grad for witness in self._witnesses]
         return [None if grad is None else (id(grad), version(grad)) for grad in grads]
 
     def during_pass(self) -> None:
         if self._surveys < _SURVEYS and not self._warned:
             self._surveys += 1
             dense, scaled = survey_backward_pass()
-            self._dense.update({id(parameter): parameter for parameter in dense})
-            self._witnesses = list(map(weakref.ref, dense[:_WITNESSES])) or self._witnesses
+            self._dense.update(map(id, dense))
+            self._witnesses = dense[:_WITNESSES] or self._witnesses
             if scaled:
                 self.report(
                     "GradScaler does not unscale the tables' gradients, so their steps are far too large"

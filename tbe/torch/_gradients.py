@@ -67,6 +67,7 @@ def _coalesced(grad: Tensor) -> Tensor:
     return grad.coalesce()
 
 
+@torch.compiler.disable
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0,

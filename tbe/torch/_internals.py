@@ -8,8 +8,13 @@ from types import FrameType
 
 import torch
 from torch import Tensor
+from torch._dynamo import trace_rules
 
 _FRAMES = 40  # between a walk over modules and the method that began it
+
+# `torch.compile` would trace into a call such as `batch["history"]`, and fail on its NumPy.
+trace_rules.add("jagged")
+trace_rules.add("tbe")
 
 
 # Autograd
@@ -93,9 +98,9 @@ def mark_coalesced(gradient: Tensor) -> Tensor:
 # Modules
 
 
-def in_data_parallel() -> bool:
-    """Whether the forward pass of a `DistributedDataParallel` is in progress."""
-    return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
+def data_parallel() -> torch.nn.parallel.DistributedDataParallel | None:
+    """The one whose forward pass is in progress, if any."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
 
 
 def walking_tool() -> str | None:
@@ -111,6 +116,15 @@ def walking_tool() -> str | None:
 def own_weight(module: torch.nn.Module) -> Tensor | None:
     """None if a parametrization has taken the weight's place."""
     return module._parameters.get("weight")
+
+
+def weight_in_use(module: torch.nn.Module) -> Tensor:
+    """What a call of the module would use. Pruning computes it anew in a hook."""
+    if (weight := own_weight(module)) is not None:
+        return weight
+    for hook in module._forward_pre_hooks.values():
+        hook(module, ())
+    return module.weight
 
 
 Convert = Callable[[Tensor], Tensor]
@@ -131,7 +145,8 @@ class Module(torch.nn.Module):
         """The children that a conversion must leave alone."""
         raise NotImplementedError
 
-    def _converted(self) -> None:
+    def _follow(self) -> None:
+        """The parameters may have moved, as under `share_memory()`."""
         raise NotImplementedError
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
@@ -155,5 +170,5 @@ class Module(torch.nn.Module):
             if child not in kept:
                 child._apply(fn)
         super()._apply(fn, recurse=False)
-        self._converted()
+        self._follow()
         return self

@@ -22,7 +22,7 @@ from tbe.torch._batches import Batch, read_batch
 from tbe.torch._bypass import BypassWatch
 from tbe.torch._parameters import Holders, TableParameters
 from tbe.torch._state import fused_state, load_state
-from tbe.torch._tensors import on_torch_stream, place_of, uncompiled
+from tbe.torch._tensors import on_torch_stream, place_of
 
 
 class _TableModule(PickledByName, _internals.Module):
@@ -54,7 +54,7 @@ class _TableModule(PickledByName, _internals.Module):
         plan = self.bags._engine.now.plan
         return (plan if features is None else plan.only(plan.schema.places_of_features(features))).schema
 
-    @uncompiled
+    @torch.compiler.disable
     def _look_up(
         self, data: Batch, weights: Tensor | None, features: Iterable[str] | None
     ) -> tuple[tuple[str, ...], tuple[Tensor, ...]]:
@@ -66,10 +66,13 @@ class _TableModule(PickledByName, _internals.Module):
             if not torch.is_grad_enabled():
                 return schema.keys, lookup.run()
             used = {output.table.name: output.table.trainable for output in schema.outputs}
+            ranks = _internals.data_parallel()
             if self._tables is not None:
+                if ranks is not None:
+                    self._tables.share_seed(ranks)
                 outputs = self._unfused(lookup, shared, used, tables)
             elif isinstance(bags, Trainable) and any(used.values()):
-                if _internals.in_data_parallel():
+                if ranks is not None:
                     self._watch.report("DistributedDataParallel does not keep the ranks' tables alike")
                 outputs = FusedLookup.apply(torch.empty(0, requires_grad=True), lookup, shared, self._watch)
             else:
@@ -99,6 +102,13 @@ class _TableModule(PickledByName, _internals.Module):
 
     # PyTorch's tools
 
+    def __setattr__(self, name: str, value: object) -> None:
+        tables, child = vars(self).get("_tables"), vars(self).get("_modules", {}).get(name)
+        wraps = isinstance(value, torch.nn.Module) and child in value.modules()
+        if isinstance(tables, TableParameters) and child in tables.holders.values() and not wraps:
+            raise AttributeError(f"{name!r} holds a table, so it cannot be replaced; set {name}.weight")
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         """The collection's own summary."""
         return repr(self.bags) if self._fused else "fused=False"
@@ -125,15 +135,15 @@ class _TableModule(PickledByName, _internals.Module):
         )
         return [] if self._tables is None else list(self._tables.holders.values())
 
-    def _converted(self) -> None:
+    def _follow(self) -> None:
         if self._tables is not None:
-            self._tables.follow()  # share_memory() moves them
+            self._tables.follow()
 
     def _saved(self) -> dict[str, Tensor]:
         return fused_state(self.bags._engine) if self._tables is None else {}
 
     def _load(self, entries: dict[str, object], prefix: str, missing: list[str], errors: list[str]) -> None:
-        self._converted()
+        self._follow()
         children = {table: f"{prefix}{child}.weight" for table, child in _child_names(self.bags).items()}
         for table, key in children.items():
             if key in entries:
@@ -145,14 +155,13 @@ class _TableModule(PickledByName, _internals.Module):
         for table, parameter in self._tables.parameters().items():
             if f"{prefix}{table}.weight" not in absent:
                 torch.autograd.graph.increment_version(parameter)
-                entries[children[table]] = (
-                    parameter  # leaves its holder nothing to do, even under assign=True
-                )
+                # This leaves its holder nothing to do, even under assign=True.
+                entries[children[table]] = parameter
 
     # Copies. Their parameters are put back on the memory of the copied collection.
 
     def __getstate__(self) -> dict[str, object]:
-        self._converted()
+        self._follow()
         state = super().__getstate__()
         del state["_watch"]
         return {**state, "_tables": self._tables and self._tables.holders}
@@ -205,7 +214,7 @@ class EmbeddingBagModule(_TableModule):
             )
         return dict(zip(keys, output.split(dims, -1)))
 
-    @uncompiled
+    @torch.compiler.disable
     def _blocks(self, features: Iterable[str] | None) -> tuple[tuple[str, ...], tuple[int, ...]]:
         schema = self._schema(features)
         return schema.keys, schema.dims

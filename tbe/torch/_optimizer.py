@@ -14,7 +14,7 @@ from tbe.torch._modules import tables_in
 from tbe.torch._parameters import TableParameters
 from tbe.torch._settings import Group, Link
 from tbe.torch._state import Copies, misfit, restore
-from tbe.torch._tensors import on_torch_stream, to_tensor, uncompiled
+from tbe.torch._tensors import on_torch_stream, to_tensor
 
 State = Mapping[str, Any]  # of one parameter: tensors, and the counts below
 # The steps of the table's rule; and for stochastic rounding and fresh rows, the collection's two numbers.
@@ -148,7 +148,7 @@ class TableOptimizer(PickledByName, torch.optim.Optimizer):
 
     # The interface of `torch.optim.Optimizer`
 
-    @uncompiled
+    @torch.compiler.disable
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
         """One step of each collection that has gradients. A table with no `.grad` stands still."""
         loss = None
@@ -177,7 +177,9 @@ class TableOptimizer(PickledByName, torch.optim.Optimizer):
         """The settings, state and step counts. With the model's `state_dict()`, it resumes exactly."""
         self._take_edits()
         self._show_counts()
-        return super().state_dict()
+        saved = super().state_dict()
+        self._show()  # new views, since a queue to another process would move these off the tables' state
+        return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copy into the collections' own state. If anything does not fit, nothing changes."""

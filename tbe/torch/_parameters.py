@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,8 @@ from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollecti
 from tbe._engine.engine import Snapshot, Watcher
 from tbe._tables.store import Contents, Store
 from tbe.torch._gradients import sparse_tensor
-from tbe.torch._internals import own_weight, repoint, rows_and_values
+from tbe.torch._internals import own_weight, repoint, rows_and_values, weight_in_use
+from tbe.torch._state import restore
 from tbe.torch._tensors import array_on, on_torch_stream, to_tensor
 
 AnyTrainable = EmbeddingBagCollection | EmbeddingCollection
@@ -48,7 +50,7 @@ class TableParameters:
         for name, store in stores.items():
             if store.read_only:  # a write through the parameter would crash
                 raise ValueError(f"table {name!r} is read-only; for fused=False, load it with mmap_mode='c'")
-        self.bags, self._following = bags, False
+        self.bags, self._following, self._seed_shared = bags, False, False
         self.optimizers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self._bindings: dict[str, _Binding] = {}
         with on_torch_stream(bags._device), torch.inference_mode(False):
@@ -121,12 +123,36 @@ class TableParameters:
         finally:
             self._following = False
 
+    def forget(self, table: str, rows: np.ndarray) -> None:
+        """These rows, ascending, start afresh: drop any gradient that waits for them."""
+        parameter = own_weight(self.holders[table])
+        if parameter is None or (grad := parameter.grad) is None:
+            return
+        fresh = torch.tensor(rows, device=grad.device)
+        if not (grad.is_sparse and grad.sparse_dim() == 1):
+            parameter.grad = grad.to_dense().index_fill(0, fresh, 0)
+            return
+        own, values = rows_and_values(grad)
+        kept = fresh[torch.searchsorted(fresh, own).clamp_(max=len(rows) - 1)] != own
+        if not kept.all():
+            parameter.grad = sparse_tensor(own[kept], values[kept], grad.shape, False)
+
+    def share_seed(self, ranks: torch.nn.parallel.DistributedDataParallel) -> None:
+        """Take rank 0's, once. Ranks that rounded 16-bit rows by seeds of their own would drift apart."""
+        if self._seed_shared or not ranks.require_backward_grad_sync:  # a pass that every rank takes
+            return
+        self._seed_shared, engine = True, self.bags._engine
+        if any(p.requires_grad and p.dtype != torch.float32 for p in self.parameters().values()):
+            seed = [engine.settings.seed]
+            torch.distributed.broadcast_object_list(seed, group=ranks.process_group, group_src=0)
+            restore(engine, [], None, {}, seed[0])
+
     def in_use(self) -> tuple[AnyTrainable, dict[str, Tensor]]:
         """The weights that a forward pass must use, and a collection over them.
 
         Under `torch.func.functional_call` or a parametrization they are not the collection's own.
         """
-        bound, weights = self._bindings, {name: holder.weight for name, holder in self.holders.items()}
+        bound, weights = self._bindings, {name: weight_in_use(child) for name, child in self.holders.items()}
         if all(name in bound and bound[name].parameter is weight for name, weight in weights.items()):
             self.follow()
             return self.bags, weights

@@ -12,12 +12,13 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 import jagged
 from jagged.backend.dtypes import Array
 from jagged.internal import ArrayLike
-from tbe.torch._tensors import home_of, on_torch_stream, to_array, to_tensor, uncompiled
+from tbe.torch._tensors import home_of, on_torch_stream, to_array, to_tensor
 
 Offsets: TypeAlias = Tensor | ArrayLike
 Grads: TypeAlias = tuple[Tensor | None, ...]
 
 
+@torch.compiler.disable
 def _run(operation: Callable[..., Array], first: Tensor, *others: object) -> Tensor:
     with on_torch_stream(home_of(first)):
         return to_tensor(operation(*[to_array(x) if isinstance(x, Tensor) else x for x in (first, *others)]))
@@ -28,6 +29,9 @@ def _kept(offsets: Offsets, **tensors: Tensor | None) -> Offsets:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) and (tensor is not None or name != "weights"):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}; for arrays, use jagged's")
+    on_host = isinstance(offsets, np.ndarray) or (isinstance(offsets, Tensor) and offsets.is_cpu)
+    if on_host and any(tensor is not None and tensor.is_cuda for tensor in tensors.values()):
+        return np.asarray(offsets).tolist()  # a list is checked, and follows the values to their GPU
     if isinstance(offsets, np.ndarray) and not offsets.flags.writeable:  # a batch's own
         return offsets
     return offsets.clone() if isinstance(offsets, Tensor) else copy.copy(offsets)
@@ -107,13 +111,13 @@ class _Softmax(torch.autograd.Function):
         return _run(jagged.segment_softmax_backward, grad, *ctx.saved_tensors, ctx.offsets), None
 
 
-@uncompiled
+@torch.compiler.disable
 def segment_sum(values: Tensor, offsets: Offsets, weights: Tensor | None = None) -> Tensor:
     """Each bag's sum, `(N, ...)` to `(B, ...)`. `weights` is shaped like `values` less its last axis."""
     return _Sum.apply(values, _kept(offsets, values=values, weights=weights), weights)
 
 
-@uncompiled
+@torch.compiler.disable
 def segment_repeat(
     dense: Tensor, offsets: Offsets, weights: Tensor | None = None, num_values: int | None = None
 ) -> Tensor:
@@ -121,13 +125,13 @@ def segment_repeat(
     return _Repeat.apply(dense, _kept(offsets, dense=dense, weights=weights), weights, num_values)
 
 
-@uncompiled
+@torch.compiler.disable
 def segment_dot(values: Tensor, offsets: Offsets, dense: Tensor) -> Tensor:
     """Each value, dotted with its bag's row of `dense`: `(N, ..., D)` and `(B, ..., D)` to `(N, ...)`."""
     return _Dot.apply(values, _kept(offsets, values=values, dense=dense), dense)
 
 
-@uncompiled
+@torch.compiler.disable
 def segment_softmax(values: Tensor, offsets: Offsets) -> Tensor:
     """Softmax within each bag, along the first axis."""
     return _Softmax.apply(values, _kept(offsets, values=values))

@@ -1,9 +1,7 @@
 """Between tensors and our arrays: the same memory, and on a GPU the same stream."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -12,9 +10,6 @@ from torch import Tensor
 from jagged.backend.devices import CPU, Device, get_device, move
 from jagged.backend.dtypes import Array, dtype_named, is_bfloat16
 from jagged.backend.runtime.gpu import Gpu, import_cupy
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _NO_STREAM = contextlib.nullcontext()
 
@@ -68,14 +63,3 @@ def _sharing_stream(device: Gpu) -> Iterator[None]:
             stream.wait_event(before.record())  # the batch may have been made there
         with stream:
             yield
-
-
-def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`torch.compiler.disable`, without importing the compiler for those who never use it."""
-
-    @functools.wraps(function)
-    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-        return run(*arguments, **options)
-
-    return call

@@ -66,3 +66,10 @@ def test_ordinary_training_is_quiet(model):
         loss_of(model(random_batch(0))).backward()
     torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()  # of another model
     assert model.to("cpu").float().eval()[0].bags.step == 8
+
+
+def test_the_watched_parameters_can_be_swapped(model):
+    run(model)
+    model.zero_grad()
+    torch.utils.swap_tensors(model[1].bias, torch.nn.Parameter(torch.ones(1)))
+    assert model[1].bias.item() == 1

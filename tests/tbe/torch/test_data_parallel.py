@@ -5,10 +5,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import run_python
-from torch_support import Twin, assert_same_tables, assert_shares_memory, loss_of, module, random_batch, torch
+from torch_support import (
+    DIM,
+    ROWS,
+    Twin,
+    assert_same_tables,
+    assert_shares_memory,
+    loss_of,
+    module,
+    random_batch,
+    torch,
+    train,
+)
 
 from optim import SGD
-from tbe.torch import TableOptimizer, clip_grad_norm_, dense_parameters
+from tbe import EmbeddingBagCollection, Table
+from tbe.torch import EmbeddingBagModule, TableOptimizer, clip_grad_norm_, dense_parameters
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
@@ -16,6 +28,12 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 def wrapped(sparse):
     torch.manual_seed(0)
     return torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(sparse, torch.nn.Linear(16, 2)))
+
+
+def is_alike_on_both(parameter):
+    copies = [torch.empty_like(parameter) for _ in range(2)]
+    torch.distributed.all_gather(copies, parameter.detach())
+    return torch.equal(*copies)
 
 
 def run_rank(rank, store):
@@ -35,9 +53,12 @@ def run_rank(rank, store):
                 optimizer.step()
     assert_same_tables(ours, twin)
     assert_shares_memory(ours)
-    tables = [torch.empty_like(ours.a.weight) for _ in range(2)]
-    torch.distributed.all_gather(tables, ours.a.weight.detach())
-    assert torch.equal(*tables) and ours.bags.step == 4
+    assert is_alike_on_both(ours.a.weight) and ours.bags.step == 4
+
+    tables = [Table(name, ROWS, DIM, dtype="bfloat16") for name in "ab"]  # which round by the seed
+    model = wrapped(EmbeddingBagModule(EmbeddingBagCollection(tables, seed=rank), fused=False))
+    train(model, TableOptimizer(model), [rank, rank + 2])
+    assert is_alike_on_both(model.module[0].a.weight)
 
     with pytest.warns(UserWarning, match="DistributedDataParallel.*fused=False"):
         wrapped(module())(random_batch(0))

@@ -144,3 +144,12 @@ def test_the_collection_saves_what_the_parameters_hold():
     model, _ = made(0)
     model.a.weight.data = torch.ones(12, DIM)
     assert copy.copy(model.bags).weights("a").min() == 1
+
+
+def test_a_state_dict_sent_to_another_process_leaves_the_next_one_right():
+    ours = module(fused=False)
+    optimizer = TableOptimizer(ours)
+    optimizer.state_dict()["state"][0]["sum"].share_memory_()  # as torch.multiprocessing does
+    train(ours, optimizer, [0])
+    saved = optimizer.state_dict()["state"][0]["sum"]
+    assert saved.any() and saved.tolist() == ours.bags.state("a")["sum"].tolist()

@@ -112,3 +112,22 @@ def test_bad_arguments():
         segment_sum(np.ones(3), [0, 3])
     with pytest.raises(ValueError, match="offsets"):
         segment_softmax(torch.ones(3), [0, 4])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # the compiler's own, as it looks at tensors and offsets
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_whole_step_under_torch_compile(fused):
+    def step(rows, optimizers, batch):
+        offsets, history = batch["a"].offsets(), rows(batch)["a"]
+        loss_of(segment_sum(history, offsets, segment_softmax(history[:, 0], offsets))).backward()
+        for optimizer in optimizers:
+            tbe.torch.clip_grad_norm_(rows.parameters(), 1.0)
+            optimizer.step()
+
+    found = []
+    for run in (step, torch.compile(step, backend="eager")):
+        rows = EmbeddingModule(tbe.EmbeddingCollection([tbe.Table("a", ROWS, DIM)], seed=0), fused=fused)
+        run(rows, [] if fused else [TableOptimizer(rows)], random_batch(0))
+        assert rows.bags.step == 1
+        found.append(rows.state_dict())
+    torch.testing.assert_close(*found)

@@ -27,6 +27,7 @@ from tbe import EmbeddingBagCollection, Table
 from tbe.torch import EmbeddingBagModule, TableOptimizer, clip_grad_norm_, dense_parameters
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+prune = pytest.importorskip("torch.nn.utils.prune")
 schedulers = torch.optim.lr_scheduler
 
 
@@ -228,6 +229,19 @@ def test_other_weights_for_one_call():
     assert_alike(loop)
 
 
+def test_pruning():
+    def loop(model, _):
+        table = next(child for child in model.modules() if isinstance(child, torch.nn.EmbeddingBag))
+        prune.l1_unstructured(table, "weight", 0.5)
+        train(model, torch.optim.SGD(model.parameters(), lr=0.05), range(2))
+        prune.remove(table, "weight")
+        return model(random_batch(2))
+
+    (ours, _), (twin, _) = both = pair()
+    torch.testing.assert_close(*(loop(*each) for each in both))
+    assert_same_tables(ours, twin)
+
+
 def test_data_swapped_for_a_while_or_for_good(device):
     def loop(model, optimizer):
         kept = [parameter.data for parameter in model.parameters()]
@@ -316,6 +330,10 @@ def test_bad_arguments(tmp_path):
         TableOptimizer(ours).add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
     with pytest.raises(TypeError, match="fused"):
         EmbeddingBagModule(EmbeddingBagCollection([Table("a", 1, 1)]), fused="no")
+    with pytest.raises(AttributeError, match="set a.weight"):
+        ours.a = torch.nn.EmbeddingBag(ROWS, DIM)
+    with pytest.raises(TypeError, match="'a' are a nested or sparse tensor"):
+        ours({"a": torch.eye(2).long().to_sparse()}, features=["a"])
     ours.bags.save(tmp_path / "bags")
     with pytest.raises(ValueError, match="mmap_mode='c'"):
         EmbeddingBagModule(tbe.load(tmp_path / "bags", mmap_mode="r"), fused=False)
@@ -331,3 +349,13 @@ def test_a_float16_table_with_float32_gradients_under_grad_scaler():
     scaler.scale(ours({"a": [1, 1]}).sum()).backward()
     scaler.step(TableOptimizer(ours))
     assert bags.weights("a").tolist() == [[0] * DIM, [-1] * DIM]
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_rows_that_start_afresh_lose_the_gradient_that_waited(dense):
+    ours = module(fused=False)
+    loss = ours({"a": [1, 5, 5, 9], "b": [5] * 4}).sum()
+    (loss + 0 * ours.a.weight.sum() if dense else loss).backward()
+    ours._tables.forget("a", np.array([0, 5]))
+    assert ours.a.weight.grad.to_dense()[:, 0].tolist() == [row in (1, 9) for row in range(ROWS)]
+    assert ours.b.weight.grad.to_dense()[5, 0] == 4
