@@ -18,7 +18,7 @@ _SAMPLE = 32
 _LONGEST = 400  # bytes read of one string
 _MARKERS = ["", "nan", "NaN", "-nan", "-NaN", "NULL", "null", "None", r"\N"]
 _MARKERS += ["NA", "N/A", "n/a", "#NA", "#N/A", "<NA>", "NaT"]
-_WORDS = np.array([int.from_bytes(b"\1" + marker.encode()) for marker in _MARKERS])
+_WORDS = tuple(int.from_bytes(b"\1" + marker.encode()) for marker in _MARKERS)
 # Among values like these, or alone, they are Namibia or North America, and the step below "Low".
 _GENUINE_BESIDE = {"NA": re.compile("[A-Z]{2,5}"), "None": re.compile("[A-Z][a-z]+")}
 _PLAIN, _SEPARATED, _BRACKETED, _FLOAT, _PADDED, _MARKER = range(6)  # marker i is _MARKER + i
