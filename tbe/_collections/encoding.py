@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -94,6 +94,15 @@ def _set_aside(raw: dict[str, RawIds], feature: str, ids: Sequence[object]) -> n
     return np.arange(len(ids))
 
 
+class _Pending(NamedTuple):
+    """A feature whose rows wait for an admission."""
+
+    label: str
+    ids: RawIds
+    counts: bool
+    rows: np.ndarray  # its part of the batch's values
+
+
 class Encoding:
     """A collection's encoders at work. It notices rows that changed owner without being reset."""
 
@@ -166,39 +175,41 @@ class Encoding:
             names, encoders, weights = self._wanted(features, weights)
             counted = _counted(admit, names)
             maps = self._tables_of(encoders.get(f) for f in names if f in counted)
-            raw: dict[str, RawIds] = {}
-            features_of: dict[Encoder, list[str]] = {id_map: [] for id_map in maps}
-            for feature, encoder in encoders.items():
-                if encoder in maps:
-                    raw[feature] = []
-                    features_of[encoder].append(feature)
+            raw: dict[str, RawIds] = {f: [] for f, encoder in encoders.items() if encoder in maps}
             coders = {**encoders, **{f: functools.partial(_set_aside, raw, f) for f in raw}}
             batch = _read(data, names, cast(Coders, coders), weights)
             spans = dict(zip(names, np.split(batch.values(), batch.offset_per_key()[1:-1])))
-
-            def prepare_writes(now: Snapshot, commit: Commit) -> Snapshot:
-                resets = []
-                others = [other._evictions.copy().values() for other in _with_id_maps if other is not self]
-                elsewhere = {id_map for pairs in others for id_map, _ in pairs}
-                for id_map, stores in maps.items():
-                    labels = {f"feature {f!r}": f for f in features_of[id_map]}
-                    columns = {label: raw[f] for label, f in labels.items()}
-                    admission = prepare_admission(
-                        id_map, columns, [k for k in labels if labels[k] in counted]
-                    )
-                    for label, feature in labels.items():
-                        spans[feature][:] = admission.rows[label]
-                    commit.calls += admission.commit
-                    self._follow(commit, id_map, stores, len(admission.new_rows), id_map in elsewhere)
-                    resets += [(store.table.name, admission.new_rows) for store in stores]
-                for table, rows in resets:
-                    reset_rows(self._engine, now, commit, table, rows)
-                return now
-
+            reads: dict[Encoder, list[_Pending]] = {id_map: [] for id_map in maps}
+            for f, ids in raw.items():
+                reads[encoders[f]].append(_Pending(f"feature {f!r}", ids, f in counted, spans[f]))
             if maps:
                 with ADMITTING:
-                    self._engine.change(prepare_writes)
+                    self._engine.change(functools.partial(self._admit, maps, reads))
         return batch
+
+    def _admit(
+        self,
+        maps: dict[IdMap, list[Store]],
+        reads: dict[Encoder, list[_Pending]],
+        now: Snapshot,
+        commit: Commit,
+    ) -> Snapshot:
+        """Fill in the batch's rows, and put the admissions and then the resets into one commit."""
+        others = [other._evictions.copy().values() for other in _with_id_maps if other is not self]
+        elsewhere, resets = {id_map for pairs in others for id_map, _ in pairs}, []
+        for id_map, stores in maps.items():
+            columns = {read.label: read.ids for read in reads[id_map]}
+            counted = {read.label for read in reads[id_map] if read.counts}
+            admission = prepare_admission(id_map, columns, counted)
+            for read in reads[id_map]:
+                if len(read.rows):  # else it may be the caller's own array, and read-only
+                    read.rows[:] = admission.rows[read.label]
+            commit.calls += admission.commit
+            self._follow(commit, id_map, stores, len(admission.new_rows), id_map in elsewhere)
+            resets += [(store.table.name, admission.new_rows) for store in stores]
+        for table, rows in resets:
+            reset_rows(self._engine, now, commit, table, rows)
+        return now
 
     def _tables_of(self, encoders: Iterable[Encoder | None]) -> dict[IdMap, list[Store]]:
         """The tables that each map's admission resets. All must allow it, even for a batch of known ids."""
@@ -208,6 +219,11 @@ class Encoding:
                 continue
             stores[store.encoder].append(store)
             failure = f"cannot admit ids of {listed(store.table.features)}: table {store.table.name!r} is"
+            if type(store.encoder).__call__ is not IdMap.__call__:
+                raise TypeError(
+                    f"{failure} read by a {type(store.encoder).__name__}, whose own `__call__` an admission "
+                    "would pass by; use an IdMap, and change the column before `encode`"
+                )
             if store.packed is not None:
                 raise TypeError(f"{failure} quantized, for inference only; encode without `admit`")
             if store.read_only:

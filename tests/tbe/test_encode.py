@@ -324,3 +324,20 @@ def test_a_larger_map_takes_over_the_rows_of_a_full_one():
     larger.admit(np.repeat(bags.encoder("t").decode([1, 2]), 2))
     bags.resize("t", 9, encoder=larger)
     assert bags.encode({"f": list("bcdd")}, admit=True).values().tolist() == [2, 1, 3, 3]
+
+
+@pytest.mark.parametrize("samples", [0, 2])
+def test_a_day_without_ids_admits_nothing(samples):
+    bags = one_table(IdMap(3))
+    nothing = np.broadcast_to(np.int64(1), (samples, 0))  # read-only, as pandas' and Arrow's are
+    assert bags.encode({"f": nothing}, admit=True).to_lists() == {"f": [[]] * samples}
+    assert bags.encoder("t").num_ids == 0
+
+
+def test_a_map_with_a_call_of_its_own_is_not_passed_by():
+    class Lowered(IdMap):
+        def __call__(self, ids):
+            return super().__call__([id_.lower() for id_ in ids])
+
+    with pytest.raises(TypeError, match="'f'.*Lowered.*before `encode`"):
+        one_table(Lowered(3)).encode({"f": ["A", "a"]}, admit=True)
