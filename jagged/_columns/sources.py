@@ -54,6 +54,8 @@ def read_column(label: str, data: ColumnData, room: int = sys.maxsize) -> Column
         )
     if is_a(data, "scipy.sparse", "sparray", "spmatrix"):
         raise TypeError(f"{label} is a sparse matrix; use KeyedJaggedTensor.from_scipy")
+    if is_a(data, "torch", "Tensor"):
+        return _read_numpy(label, data.numpy(force=True), room)
     if isinstance(data, array.array) and data.typecode == "f":
         return _read_numpy(label, np.asarray(data), room).widened()
     if hasattr(data, "__array__"):

@@ -1,9 +1,11 @@
 """Containers as `tbe` sees them: a typed view to read, and constructors that check nothing."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from jagged._arguments import ArrayLike, as_array, as_integers, as_keys, place, shared_device
+from jagged._columns.messages import check_room
 from jagged._containers import by_key, convert, lists
 from jagged._containers.container import bags_of, flat
 from jagged._containers.jagged_tensor import JaggedTensor, jagged_tensor_of
@@ -91,6 +93,7 @@ def _from_dict(data: dict[str, JaggedTensor | ArrayLike]) -> KeyedJaggedTensor:
         return KeyedJaggedTensor([], [])
     arrays = {f"key {key!r}": x.values() if isinstance(x, JaggedTensor) else x for key, x in data.items()}
     device = shared_device(**arrays)
+    check_room("the dict", sum([math.prod(getattr(array, "shape", (0,))) for array in arrays.values()]))
     parts = [_bags_of(key, ids, device) for key, ids in data.items()]
     if any(part.weights is not None for part in parts):
         parts = [

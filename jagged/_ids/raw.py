@@ -2,12 +2,14 @@
 
 import struct
 from collections.abc import Iterable, Sequence
+from datetime import date
+from decimal import Decimal
 from typing import TypeAlias, cast
 
 import numpy as np
 
 from jagged._arguments import ArrayLike
-from jagged._columns.column import Column
+from jagged._columns.column import Column, is_a
 from jagged._columns.messages import tell
 from jagged._columns.sources import read_column
 from jagged._columns.strings import Strings, offsets_of
@@ -21,6 +23,7 @@ Ids: TypeAlias = np.ndarray | Strings
 
 _SHORT = 200  # ids; a longer list repays the general path, which prefetches
 _AT_ONCE = 1 << 13
+_SCALARS = (type(None), str, bytes, int, float, np.generic, Decimal, date)
 
 
 def on_host(ids: RawIds) -> RawIds:
@@ -39,7 +42,7 @@ def read_flat(ids: RawIds, label: str = "ids", spell: bool = False) -> tuple[Col
     if type(ids) is np.ndarray and ids.dtype == np.int64:
         return Column(label, CPU.contiguous(ids).reshape(-1)), ids.shape
     shape: tuple[int, ...] | None = None
-    if ids is None or isinstance(ids, str | bytes | int | float | np.generic):
+    if isinstance(ids, _SCALARS) or is_a(ids, "uuid", "UUID"):
         ids, shape = [ids], ()
     elif isinstance(ids, np.ndarray):
         ids, shape = np.ravel(ids), ids.shape

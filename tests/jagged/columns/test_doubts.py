@@ -10,6 +10,7 @@ import pytest
 import scipy.sparse
 
 from jagged import Hasher, KeyedJaggedTensor, hash_ids
+from jagged.internal import as_batch
 
 pa, csv, pd, pl = map(pytest.importorskip, ["pyarrow", "pyarrow.csv", "pandas", "polars"])
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -195,6 +196,7 @@ BIG, WIDE = 1_700_000_000, 2**16
         lambda: from_frame({"a": runs(BIG), "b": runs(BIG)}),
         lambda: from_frame({"a": spread(2, BIG // 2), "b": spread(2, BIG // 2)}),
         lambda: from_frame({"a": [range(BIG)] * 2}),
+        lambda: as_batch({"a": spread(BIG), "b": spread(2, BIG // 2)}),
         lambda: from_frame({"a": pa.LargeListArray.from_arrays([0, 2 * BIG], runs(2 * BIG))}),
         lambda: from_frame({"a": pa.ListViewArray.from_arrays([0] * WIDE, [WIDE] * WIDE, np.arange(WIDE))}),
         lambda: KeyedJaggedTensor.from_padded({"a": spread(BIG, 1), "b": spread(BIG, 1)}, 0),

@@ -229,6 +229,12 @@ def test_cells_may_be_tensors():
     weights = [torch.tensor([0.5, 2], requires_grad=True), torch.tensor(3.0)]
     batch = from_frame({"a": ids}, weights={"a": weights})
     assert (batch.to_lists(), batch.weights().tolist()) == ({"a": [[4, 5], [6]]}, [0.5, 2, 3])
+    assert from_frame({"a": ids[0]}, weights={"a": weights[0]}).weights().tolist() == [0.5, 2]
+
+
+@pytest.mark.parametrize("id_", [UUID, DAY, Decimal(7)])
+def test_what_a_column_may_hold_is_an_id_on_its_own(id_):
+    assert Vocabulary([id_])(id_).tolist() == 1
 
 
 def test_sets_have_one_order_in_every_process():
