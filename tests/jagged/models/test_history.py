@@ -4,9 +4,6 @@ import datetime
 import pickle
 
 import numpy as np
-import pandas as pd
-import polars as pl
-import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,6 +11,7 @@ from jagged_support import assert_holds, seeds
 
 from jagged import History, reference
 
+pd, pl, pa = map(pytest.importorskip, ["pandas", "polars", "pyarrow"])
 OWNERS = [
     np.arange(-3, 6, dtype=np.int32),
     np.array([-(2**63), -5, 0, 7, 10**12, 2**63 - 1]),

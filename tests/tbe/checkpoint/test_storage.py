@@ -1,6 +1,7 @@
 """Atomic saves, mapped files, and the memory that they take."""
 
 import copy
+import gc
 import os
 import sys
 import threading
@@ -122,6 +123,20 @@ def test_a_private_mapping_trains_without_touching_the_file_and_saves_over_it(pa
     assert snapshot(tbe.load(path, optimizers=[MyAdagrad])) == snapshot(bags)
     assert snapshot(train(tuned, [2])) == snapshot(train(bags, [2]))
     assert snapshot(reader) == first
+
+
+@pytest.mark.skipif(os.name != "nt", reason="other systems can replace a mapped file")
+@pytest.mark.parametrize("mmap_mode", ["r", "c"])
+def test_windows_says_why_it_cannot_save_over_a_mapped_file(mmap_mode, path):
+    small_bags("cpu").save(path)
+    content, mapped = path.read_bytes(), tbe.load(path, mmap_mode=mmap_mode)
+    with pytest.raises(PermissionError, match="Windows cannot replace a file that is .*mapped.*another name"):
+        small_bags("cpu", init=-SMALL).save(path)
+    assert path.read_bytes() == content and list(path.parent.iterdir()) == [path]
+    del mapped
+    gc.collect()
+    small_bags("cpu", init=-SMALL).save(path)
+    np.testing.assert_array_equal(tbe.load(path).weights("f"), -SMALL)
 
 
 def test_saving_loading_and_quantizing_make_no_second_copy(path):

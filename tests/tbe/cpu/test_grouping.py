@@ -1,5 +1,6 @@
 """The CPU's sort: what it gives, and how its work falls to threads."""
 
+import sys
 import tracemalloc
 
 import numpy as np
@@ -41,6 +42,8 @@ def even_batch(tables, ids, per_bag=8):
 @pytest.mark.parametrize("count", [1, 2, 7])
 @pytest.mark.parametrize("rows", [2, 4000, 10**6, 10**9, 2**34])
 def test_a_rows_pairs_lie_together_in_the_batchs_order(threads, rows, count):
+    if rows > 10**6 and sys.platform != "linux":
+        pytest.skip("relies on pages that cost nothing until touched")
     threads(count)
     ids = ID_KINDS["by frequency"](np.random.default_rng(0), rows, 20_003)
     ids[::3] = np.resize(ids[:50], len(ids[::3]))
