@@ -145,6 +145,7 @@ def test_errors_name_the_column(convert, column, error, message):
         convert(pa.table({"fine": [-1, 2], "bad": column}))
 
 
+@pytest.mark.skipif(pl.__version__.startswith("1."), reason="Polars 1 cannot import a sliced fixed-size list")
 def test_arrow_layouts():
     hidden = pa.ListArray.from_arrays([0, 2, 4, 5], [1, 2, 3, 4, 5], mask=pa.array([False, True, False]))
     expected = [[1, 2], [], [5]]
@@ -166,6 +167,7 @@ def test_an_unnamed_pandas_index_is_no_feature():
     assert from_arrow(table).to_lists() == {"a": [[5], [6], [7]]}
 
 
+@pytest.mark.skipif(pl.__version__.startswith("1."), reason="lists are copied under Polars 1")
 def test_one_column_without_nulls_is_not_copied():
     ids = np.arange(10, dtype=np.int32)
     lists = pa.table({"a": pa.ListArray.from_arrays([0, 3, 3, 10], ids)})
