@@ -209,7 +209,9 @@ class TensorFile:
         if start % dtype.alignment:
             raise ValueError(f"tensor {name!r} is not aligned in the file, so it cannot be mapped")
         if mode not in self._mapped:
+            position = self._file.raw.tell()
             mapping = self._map_file(mode)
+            self._file.raw.seek(position)  # mapping rewinds the file on Windows, unknown to its buffer
             # Otherwise each row that is looked up drags its neighbours in from the disk.
             with contextlib.suppress(AttributeError, OSError):
                 mapping.madvise(mmap.MADV_RANDOM)

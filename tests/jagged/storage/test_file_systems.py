@@ -100,3 +100,17 @@ def test_a_file_system_that_cannot_map_says_what_to_do(tmp_path, monkeypatch):
     monkeypatch.setattr(mmap, "mmap", failing(errno.ENODEV))
     with pytest.raises(OSError, match="without mmap_mode"), open_tensors(tmp_path / "m", "test", 2) as file:
         file.map("x", "r")
+
+
+def test_reads_go_on_after_a_mapping_that_rewinds_the_file_as_on_windows(tmp_path, monkeypatch):
+    class Rewinding(mmap.mmap):
+        def __init__(self, descriptor, *arguments, **options):
+            os.lseek(descriptor, 0, os.SEEK_SET)
+
+    array = np.random.default_rng(0).random(100_000)
+    write_tensors(tmp_path / "m", {"x": array}, {"format": "test", "version": "1"})
+    monkeypatch.delattr(os, "SEEK_DATA", raising=False)
+    monkeypatch.setattr(mmap, "mmap", Rewinding)
+    with open_tensors(tmp_path / "m", "test", 1) as file:
+        np.testing.assert_array_equal(file.map("x", "r"), array)
+        np.testing.assert_array_equal(file.read("x"), array)

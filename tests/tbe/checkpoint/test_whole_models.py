@@ -63,8 +63,8 @@ def test_a_mapped_model_serves_raw_requests_and_admits_nothing(bits, path):
     assert served.encoder("item") is served.encoder("bias") is not served.encoder("user")
     with pytest.raises(TypeError if bits else ValueError, match="cannot admit ids of .'user'."):
         served.encode(request, admit=True)
-    served.save(path)
-    for other in (served, copy.deepcopy(served), tbe.load(path)):
+    served.save(again := path.with_stem("again"))
+    for other in (served, copy.deepcopy(served), tbe.load(again)):
         assert_close(pooled(other, other.encode(request)), pooled(bags, bags.encode(request)), 0)
 
 
