@@ -211,7 +211,7 @@ class TensorFile:
         if mode not in self._mapped:
             position = self._file.raw.tell()
             mapping = self._map_file(mode)
-            self._file.raw.seek(position)  # mapping rewinds the file on Windows, unknown to its buffer
+            self._file.raw.seek(position, os.SEEK_SET)  # on Windows, mapping rewinds it behind the buffer
             # Otherwise each row that is looked up drags its neighbours in from the disk.
             with contextlib.suppress(AttributeError, OSError):
                 mapping.madvise(mmap.MADV_RANDOM)
