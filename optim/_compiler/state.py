@@ -8,6 +8,7 @@ from typing import Any
 from jagged.backend.devices import Device
 from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.runtime.locks import WriteLock
+from jagged.internal import abridged
 from jagged.pickling import PickledByName
 
 
@@ -44,6 +45,11 @@ class State(PickledByName, dict[str, Any]):
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
+
+    def __repr__(self) -> str:
+        names = list(self)
+        items = abridged(len(names), lambda i: f"{names[i]!r}: {self[names[i]]!r}", 10)
+        return f"{{{', '.join(items)}}}"
 
 
 def zero_state(

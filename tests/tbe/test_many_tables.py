@@ -8,7 +8,7 @@ from work_support import Key, work_of
 
 import tbe
 from jagged import IdMap
-from optim import SGD
+from optim import SGD, Adagrad
 from tbe import EmbeddingBagCollection, Table
 
 
@@ -67,7 +67,8 @@ def test_a_feature_that_every_table_reads_is_scored_among_their_own():
 def test_reprs_and_messages_are_bounded():
     names = [f"table {i}" for i in range(1000)]
     bags = EmbeddingBagCollection([Table(name, 4, 3) for name in names])
-    for shown in (bags, bags.gradients(ids(names), grads(names)), Table("t", 4, 3, features=names)):
+    state = Adagrad().init(grads(names))
+    for shown in (bags, bags.gradients(ids(names), grads(names)), Table("t", 4, 3, features=names), state):
         assert "table 1" in repr(shown) and len(repr(shown)) < 2000
     for cause, call in {
         "lacks .'table 0'.": lambda: tbe.quantize(bags, dict.fromkeys(names[1:], 8)),
