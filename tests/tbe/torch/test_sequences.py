@@ -1,5 +1,7 @@
 """The unpooled module against `nn.Embedding`, and the segment operations against autograd."""
 
+import warnings
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -114,9 +116,10 @@ def test_bad_arguments():
         segment_softmax(torch.ones(3), [0, 4])
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # the compiler's own, as it looks at tensors and offsets
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_whole_step_under_torch_compile(fused):
+    warnings.simplefilter("ignore", UserWarning)  # the compiler's own, as it looks at tensors and offsets
+
     def step(rows, optimizers, batch):
         offsets, history = batch["a"].offsets(), rows(batch)["a"]
         loss_of(segment_sum(history, offsets, segment_softmax(history[:, 0], offsets))).backward()
