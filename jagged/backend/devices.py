@@ -3,6 +3,7 @@
 import contextlib
 import copyreg
 import functools
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -87,7 +88,7 @@ def common_device(**arrays: object) -> Device:
     return next(iter(devices.values()), CPU)
 
 
-def _locate(value: Any, devices: set[Device], borrowed: list[object]) -> Any:
+def _locate(value: Any, devices: set[Device]) -> Any:
     """Note the devices that `value` is on, and return it with other libraries' GPU arrays as CuPy's."""
     kind = type(value)
     if kind in _ON_HOST:
@@ -96,16 +97,14 @@ def _locate(value: Any, devices: set[Device], borrowed: list[object]) -> Any:
         items = value if kind in (list, tuple) else list(value.values())
         if not items or (items is value and type(items[0]) in _DATA):
             return value
-        before = len(borrowed)
-        items = [_locate(item, devices, borrowed) for item in items]
-        if len(borrowed) == before:
+        located = [_locate(item, devices) for item in items]
+        if all(map(operator.is_, located, items)):
             return value
-        return dict(zip(value, items)) if isinstance(value, Mapping) else kind(items)
+        return dict(zip(value, located)) if isinstance(value, Mapping) else kind(located)
     device = getattr(value, "_device", None)
     if not isinstance(device, Device):
         device = device_of(value)
-        if device is not CPU and (array := native(value)) is not value:
-            borrowed.append(value := array)
+        value = value if device is CPU else native(value)
     devices.add(device)
     return value
 
@@ -132,9 +131,8 @@ def _call_where_the_data_is(
     function: Callable[..., Result], arguments: tuple[object, ...], options: dict[str, Any]
 ) -> Result:
     devices: set[Device] = set()
-    borrowed: list[object] = []
-    located = [_locate(value, devices, borrowed) for value in arguments]
-    options = options and {name: _locate(value, devices, borrowed) for name, value in options.items()}
+    located = [_locate(value, devices) for value in arguments]
+    options = options and {name: _locate(value, devices) for name, value in options.items()}
     devices.discard(CPU)
     if not devices:
         return function(*arguments, **options)
@@ -143,12 +141,7 @@ def _call_where_the_data_is(
             f"the arguments of {function.__qualname__} are on different GPUs, "
             f"{' and '.join(sorted(device.label for device in devices))}; move them to one with .to()"
         )
-    device = devices.pop()
-    try:
-        return device.call(function, *located, **options)
-    finally:
-        if borrowed:  # their library knows nothing of our stream, and would reuse their memory
-            device.hold(borrowed)
+    return devices.pop().call(function, *located, **options)
 
 
 def to_host(array: Array) -> np.ndarray:

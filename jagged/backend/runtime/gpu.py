@@ -166,6 +166,7 @@ class Gpu(Device):
 
     def adopt(self, array: object) -> Array:
         """Another library's array on this GPU, as CuPy's. DLPack makes the current stream wait for it."""
+        self._several_streams = True  # that library frees the memory to a stream of its own
         return self.call(self._cupy.from_dlpack, array)
 
     def contiguous(self, array: Array, dtype: DTypeLike | None = None) -> Array:

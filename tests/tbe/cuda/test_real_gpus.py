@@ -278,6 +278,17 @@ def test_one_cuda_stream_of_the_users_keeps_what_the_default_stream_allocated(cu
     assert grad() is not None
 
 
+def test_another_librarys_cuda_ids_outlive_the_lookup_of_their_batch(cupy, unfinished, monkeypatch):
+    monkeypatch.setattr(get_device("cuda"), "_several_streams", False)
+    batch = KeyedJaggedTensor(["t"], Foreign(cupy.asarray([1, 2, 3])), lengths=[2, 1])
+    unfinished.clear()  # what the constructor held goes at the next call
+    bags = collection(bounds_check="ignore")
+    unfinished.append(True)
+    assert bags(batch).values().tolist() == POOLED
+    ids, batch = weakref.ref(batch.values()), None
+    assert ids() is not None
+
+
 def test_a_host_far_ahead_of_cuda_holds_only_so_much(unfinished):
     device = get_device("cuda")
     for _ in range(3 * gpu._MOST_HELD):
