@@ -1,6 +1,7 @@
 """Changes to a table other than steps. Each is for `Engine.change`, so it is whole or absent."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -44,6 +45,8 @@ def reset_rows(
         kinds = {} if store.optimizer is None else store.optimizer.state
         rule = overwriting(tuple(kind is PER_ELEMENT for kind in kinds.values()))
         now.plan.target(name).step(commit, rule, 0, engine.device.put(ids), values)
+        if watcher := engine.watcher():
+            commit.afterwards.append(functools.partial(watcher.forget, name, ids))
     return now
 
 

@@ -67,6 +67,9 @@ class Watcher(Protocol):
     def follow(self) -> None:
         """Agree again on where the tables are."""
 
+    def forget(self, table: str, rows: np.ndarray) -> None:
+        """These rows, ascending, start afresh: drop any gradient that waits for them."""
+
 
 def _in_order(queue: Context, order: Context, function: Callable[..., Result], *arguments: object) -> Result:
     with queue, order:

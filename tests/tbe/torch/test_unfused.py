@@ -356,6 +356,6 @@ def test_rows_that_start_afresh_lose_the_gradient_that_waited(dense):
     ours = module(fused=False)
     loss = ours({"a": [1, 5, 5, 9], "b": [5] * 4}).sum()
     (loss + 0 * ours.a.weight.sum() if dense else loss).backward()
-    ours._tables.forget("a", np.array([0, 5]))
+    ours.bags.reset_rows("a", [5, 0])
     assert ours.a.weight.grad.to_dense()[:, 0].tolist() == [row in (1, 9) for row in range(ROWS)]
     assert ours.b.weight.grad.to_dense()[5, 0] == 4
