@@ -47,8 +47,10 @@ def _describe_function(function: FunctionType, seen: dict[object, int]) -> Itera
 
 def _describe(value: object, seen: dict[object, int]) -> Iterator[str]:
     """Text that changes whenever `value`, or any of our code that it reaches, does."""
-    if isinstance(value, int | float | str | np.dtype | np.generic | None):
+    if isinstance(value, int | float | str | bytes | np.dtype | np.generic | None):
         yield repr(value)
+    elif isinstance(value, np.ndarray):  # Numba compiles a global array in as a constant
+        yield repr((value.dtype, value.shape, value.tobytes()))
     elif isinstance(value, tuple | list | frozenset | dict):
         items = value.items() if isinstance(value, dict) else value
         yield f"({len(items)}"

@@ -4,8 +4,11 @@ import json
 import shutil
 import textwrap
 
+import numpy as np
 import pytest
 from support import run_python
+
+from jagged.backend.compiler.cache import fingerprint
 
 HELPER = """
 from jagged.backend.kernels import inline
@@ -143,3 +146,12 @@ def test_each_optimizer_gets_its_own_cached_kernel_and_an_edited_rule_a_new_one(
     assert result == {"SGD": -2, "Adagrad": -1, "Mine": -4} and compiled
     assert train(["Mine", "Adagrad", "SGD"], power=2) == [result, 0]
     assert train(["Mine"], power=3)[0] == {"Mine": -8}
+
+
+@pytest.mark.parametrize("kind", [np.array, bytes])
+def test_the_fingerprint_follows_a_constant_table(kind):
+    def reading(table):
+        return lambda i: table[i]
+
+    first, same, other = (fingerprint(reading(kind(items))) for items in ([1, 2], [1, 2], [2, 1]))
+    assert first == same != other
