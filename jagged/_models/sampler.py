@@ -40,16 +40,9 @@ def _random_fraction(key: int, counter: int) -> float:
 
 @item_kernel
 def _draw_uniform(
-    row: int,
-    lane: int,
-    lanes: int,
-    key: int,
-    users: Array,
-    seen: Array,
-    offsets: Array,
-    num_items: int,
-    out: Array,
-) -> None:
+    row: int, lane: int, lanes: int, key: int, users: Array, seen: Array, offsets: Array,
+    num_items: int, out: Array,
+) -> None:  # fmt: skip
     start, end, n = offsets[users[row]], offsets[users[row] + 1], out.shape[1]
     for j in range(n):
         # The seen id in place i of its bag has `id - i` unseen ones below it.

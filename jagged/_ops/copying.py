@@ -35,16 +35,9 @@ def words_per_row(array: Array, axis: int = 1) -> int:
 
 @item_kernel
 def _copy_runs(
-    run: int,
-    lane: int,
-    lanes: int,
-    source: Array,
-    width: int,
-    starts: Array,
-    offsets: Array,
-    out: Array,
-    fault: Array,
-) -> None:
+    run: int, lane: int, lanes: int, source: Array, width: int, starts: Array, offsets: Array,
+    out: Array, fault: Array,
+) -> None:  # fmt: skip
     start = max(int(starts[run]) * width, 0)
     first, end = max(int(offsets[run]) * width, 0), max(int(offsets[run + 1]) * width, 0)
     for i in range(lane, min(min(end, len(out)) - first, len(source) - start), lanes):
@@ -72,17 +65,9 @@ def _warm(source: Array, width: int, starts: Array, target: Array) -> None:
 
 @item_kernel
 def _copy_runs_in_bytes(
-    item: int,
-    lane: int,
-    lanes: int,
-    source: Array,
-    width: int,
-    starts: Array,
-    offsets: Array,
-    out: Array,
-    runs: int,
-    lines: int,
-) -> None:
+    item: int, lane: int, lanes: int, source: Array, width: int, starts: Array, offsets: Array,
+    out: Array, runs: int, lines: int,
+) -> None:  # fmt: skip
     """The same copy for the CPU, `runs` to an item. It asks early for `lines` cache lines of each run."""
     last, first_run, end_run = len(starts) - 1, item * runs, min((item + 1) * runs, len(starts))
     _warm(

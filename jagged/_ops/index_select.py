@@ -88,17 +88,9 @@ def keyed_jagged_index_select(
 
 @item_kernel
 def _add_back(
-    item: int,
-    lane: int,
-    lanes: int,
-    grad: Array,
-    width: int,
-    indices: Array,
-    order: Array,
-    starts: Array,
-    offsets: Array,
-    out: Array,
-) -> None:
+    item: int, lane: int, lanes: int, grad: Array, width: int, indices: Array, order: Array,
+    starts: Array, offsets: Array, out: Array,
+) -> None:  # fmt: skip
     """`order` groups the copies of a sample. The first copy's item adds them all, in a fixed order."""
     count = len(order)
     base = item // count * count

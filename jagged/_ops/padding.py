@@ -26,18 +26,9 @@ _FILLER = 1024  # padding values that the CPU copies at a time
 
 @item_kernel
 def _pad(
-    bag: int,
-    lane: int,
-    lanes: int,
-    values: Array,
-    rows: int,
-    width: int,
-    offsets: Array,
-    length: int,
-    even: int,
-    odd: int,
-    out: Array,
-) -> None:
+    bag: int, lane: int, lanes: int, values: Array, rows: int, width: int, offsets: Array, length: int,
+    even: int, odd: int, out: Array,
+) -> None:  # fmt: skip
     start, end = span(offsets, bag, rows)
     source = values[start * width : (start + min(end - start, length)) * width]
     row = out[bag * length * width : (bag + 1) * length * width]
@@ -50,18 +41,9 @@ def _pad(
 
 @item_kernel
 def _pad_by_lines(
-    item: int,
-    lane: int,
-    lanes: int,
-    values: Array,
-    rows: int,
-    width: int,
-    offsets: Array,
-    length: int,
-    padding: Array,
-    out: Array,
-    bags: int,
-) -> None:
+    item: int, lane: int, lanes: int, values: Array, rows: int, width: int, offsets: Array, length: int,
+    padding: Array, out: Array, bags: int,
+) -> None:  # fmt: skip
     """The same for the CPU, in bytes, `bags` to an item. Short rows take no branch on the bag's length."""
     row = length * width
     fixed = (row + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE  # the next row overwrites the excess
@@ -82,16 +64,9 @@ def _pad_by_lines(
 
 @item_kernel
 def _unpad(
-    bag: int,
-    lane: int,
-    lanes: int,
-    dense: Array,
-    length: int,
-    width: int,
-    offsets: Array,
-    rows: int,
+    bag: int, lane: int, lanes: int, dense: Array, length: int, width: int, offsets: Array, rows: int,
     out: Array,
-) -> None:
+) -> None:  # fmt: skip
     start, end = span(offsets, bag, rows)
     target = out[start * width : (start + min(end - start, length)) * width]
     row = dense[bag * length * width : (bag + 1) * length * width]

@@ -19,18 +19,9 @@ _BLOCK = 256
 
 @item_kernel
 def _locate(
-    item: int,
-    lane: int,
-    lanes: int,
-    offsets: Array,
-    claimed: Array,
-    total: int,
-    stride: int,
-    indices: Array,
-    starts: Array,
-    lengths: Array,
-    fault: Array,
-) -> None:
+    item: int, lane: int, lanes: int, offsets: Array, claimed: Array, total: int, stride: int,
+    indices: Array, starts: Array, lengths: Array, fault: Array,
+) -> None:  # fmt: skip
     count = len(indices)
     blocks = (count + _BLOCK - 1) // _BLOCK
     key = item // blocks
