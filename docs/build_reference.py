@@ -12,6 +12,8 @@ from pdoc.doc import Class, Doc, Function, Module, Variable
 
 PACKAGES = ["jagged", "optim", "tbe"]
 SUBMODULES = ["jagged.reference", "optim.rowmath", "tbe.distributed", "tbe.torch", "tbe.reference"]
+# Docstrings that come from `NamedTuple` and `torch.nn.Module`, and say nothing.
+BOILERPLATE = ("Alias for field", "Create new instance", "Initialize internal Module")
 
 
 class Verbatim(str):
@@ -31,6 +33,8 @@ def written_types(source: str) -> dict[str, Verbatim]:
 
 
 def tidy(doc: Doc, fields: dict[str, Verbatim]) -> None:
+    if doc.docstring.startswith(BOILERPLATE):
+        doc.docstring = ""
     if isinstance(doc, Class):
         # pdoc leaves out what comes from a private base class, which is most of a collection.
         ours = [member for member in doc.members.values() if member.taken_from[0].split(".")[0] in PACKAGES]
