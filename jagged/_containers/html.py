@@ -15,7 +15,8 @@ from jagged.backend.devices import device_of, to_host
 from jagged.backend.dtypes import Array
 
 _KEYS, _SAMPLES, _VALUES, _COLUMNS, _NAME = 12, 8, 6, 4, 40  # the most that is shown
-_HUES = (210, 30, 140, 290, 0, 180)
+# In hex, since JupyterLab strips `hsl()` from a notebook that its reader has not yet run.
+_COLOURS = ("#478cd1", "#d18c47", "#47d175", "#ba47d1", "#d14747", "#47d1d1")
 _CELL = "padding:3px 6px;text-align:left"
 MORE = "&hellip;"
 
@@ -31,10 +32,10 @@ def faint(html: str) -> str:
 
 
 def box(html: str, colour: int) -> str:
-    hue = _HUES[colour % len(_HUES)]
+    rgb = _COLOURS[colour % len(_COLOURS)]
     return (
         '<span style="display:inline-block;padding:0 5px;border-radius:4px;font-family:monospace;'
-        f'border:1px solid hsl({hue},60%,55%);background:hsla({hue},70%,55%,.18)">{html}</span>'
+        f'border:1px solid {rgb};background:{rgb}2e">{html}</span>'
     )
 
 
