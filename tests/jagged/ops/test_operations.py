@@ -2,8 +2,6 @@
 
 import ml_dtypes
 import numpy as np
-import polars as pl
-import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -257,7 +255,8 @@ def test_block_bucketize(device, seed, strides, buckets, dtype, uneven, keep):
     same(result.unbucketize_permute, np.argsort(origins))
 
 
-@pytest.mark.parametrize("column", [pl.Series, pa.array])
-def test_a_column_of_polars_or_arrow_is_a_subscript(column):
+@pytest.mark.parametrize(("library", "maker"), [("polars", "Series"), ("pyarrow", "array")])
+def test_a_column_of_polars_or_arrow_is_a_subscript(library, maker):
+    column = getattr(pytest.importorskip(library), maker)
     bags = jagged.JaggedTensor.from_dense([[1], [2, 3]])
     assert bags[column([False, True])].to_lists() == bags[column([1])].to_lists() == [[2, 3]]
