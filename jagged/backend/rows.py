@@ -13,7 +13,7 @@ import numpy as np
 from numba import types
 
 from jagged.backend.compiler.emitter import Buffer, Emitter, Piece, Vector
-from jagged.backend.compiler.primitives import CPU_VECTOR_WIDTH, ROW, primitive
+from jagged.backend.compiler.primitives import CPU_VECTOR_WIDTH, PREFETCH_LEVEL, ROW, primitive
 from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import lanes_for
 from jagged.backend.runtime.memory import CACHE_LINE
@@ -189,14 +189,11 @@ def store_row(m: Emitter, shape: RowShape, target: Dense, /, row: Buffer, addres
 
 
 def prefetch_span(m: Emitter, size: int, address: Vector) -> None:
-    """Ask for the cache lines of a row of `size` bytes. No address can make this fault.
-
-    Rows go to the second-level cache, which can wait for many more lines at once than the first.
-    """
+    """Ask for the cache lines of a row of `size` bytes. No address can make this fault."""
     for offset in range(0, min(size, _PREFETCHED_LINES * CACHE_LINE), CACHE_LINE):
-        m.prefetch(address + offset, level=2)
+        m.prefetch(address + offset, PREFETCH_LEVEL)
     if size % CACHE_LINE and CACHE_LINE % size:  # such rows may straddle one line more
-        m.prefetch(address + (size - 1), level=2)
+        m.prefetch(address + (size - 1), PREFETCH_LEVEL)
 
 
 @primitive()

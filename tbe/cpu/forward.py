@@ -38,8 +38,8 @@ _STREAMED_FROM = 8 << 20
 
 
 def ids_ahead(row_bytes: int) -> int:
-    """How far to prefetch: enough bytes to hide memory's latency."""
-    return max(8, min(64, 8192 // row_bytes))
+    """How far to prefetch: enough bytes to hide memory's latency, even when most rows are in cache."""
+    return max(8, min(128, 16384 // row_bytes))
 
 
 @functools.cache

@@ -76,7 +76,8 @@ def _cut(
     for t in range(tables):
         first, end = first_features[t], first_features[t + 1]
         size = _ids_of(bags, first, end)
-        pieces = 1 + min(max(size * wanted - 1, 0) // max(total, 1), wanted + t - s)
+        # To the nearest number, since a table that stays whole is spared the second round.
+        pieces = 1 + min(max(size * wanted - total // 2, 0) // max(total, 1), wanted + t - s)
         # Few ids get narrow digits, or clearing the counts would cost more than the sort.
         widest = max(_NARROWEST_DIGIT, min(_bit_length(size // pieces), _WIDEST_DIGIT))
         row_bits = _bit_length(bags.features[first, ROWS] - 1)

@@ -56,7 +56,7 @@ def _kernel(how: rules.RowStep, gradient_dtype: np.dtype, clamped: bool) -> Dire
     new_row, add_gradient = rows.new_row(shape), rows.add_gradient(shape, gradients, clamped)
     load_step, step_row, prefetch_step = rules.load_step(how), rules.step_row(how), rules.prefetch_step(how)
     prefetch_gradient = rows.prefetch_row(gradients.row_bytes(shape.dim))
-    ahead = ids_ahead(4 * shape.dim) // 2  # each id brings a row and a gradient
+    ahead = max(4, ids_ahead(4 * shape.dim) // 3)  # each id brings a row and a gradient
     chunk = _BYTES_PER_CLAIM // max(4 * shape.dim, 64)
 
     @inline
@@ -79,7 +79,8 @@ def _kernel(how: rules.RowStep, gradient_dtype: np.dtype, clamped: bool) -> Dire
         first = runs.first_shares[targets.first]
         parts = runs.first_shares[targets.end] - first if threads else 0
         for turn in range(parts):
-            part = runs.shares[first + (turn + thread * parts // threads) % parts]
+            # Backwards, since what the lookup and the sort touched last is likeliest to be in cache.
+            part = runs.shares[first + ((thread + 1) * parts // threads - 1 - turn) % parts]
             table, begin, end = targets.tables[part[TABLE]], part[BEGIN], part[END]
             i = begin + claim(part, CHUNK_CLAIMS) * chunk
             while i < end:

@@ -26,6 +26,9 @@ Primitive = Callable[..., Any]  # Numba types its arguments and its result
 _FEATURES = frozenset(cpu_features()) & {"+avx", "+avx512f", "+f16c"}
 _CONVERTS_HALF = "+f16c" in _FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 CPU_VECTOR_WIDTH = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+# The cache that rows are prefetched into. The first level can wait for few lines at once, except in AMD's
+# cores from Zen 5 on, which alone have both of these features.
+PREFETCH_LEVEL = 1 if {"+sse4a", "+avx512vp2intersect"} <= set(cpu_features()) else 2
 
 
 def _to_machine(m: Emitter, operand: Operand | list[Operand]) -> object:

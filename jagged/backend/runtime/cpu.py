@@ -12,7 +12,7 @@ from jagged.backend.runtime.commit import Commit
 from jagged.backend.runtime.device import Device
 from jagged.backend.runtime.memory import address_of, aligned_array
 
-_ALIGNED_FROM = 4096  # elements; fewer would not repay the time that aligning takes
+_ALIGNED_FROM = 1 << 15  # elements; fewer would not repay the time that aligning takes
 
 
 class Cpu(Device):

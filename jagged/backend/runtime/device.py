@@ -94,7 +94,7 @@ class Device(abc.ABC):
     def rows(
         self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False, sparse: bool = False
     ) -> Array:
-        """A new array, on a cache line unless tiny. `sparse` is for zeros of which few may be written."""
+        """A new array, on a cache line if large or zeroed. `sparse` is for zeros that stay mostly so."""
 
     @abc.abstractmethod
     def address(self, array: Array) -> int:
