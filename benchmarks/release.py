@@ -65,7 +65,7 @@ def compare(release: Version, workload: Workload, batches: list, optimizer: str,
     ours, theirs = (calls(v, workload, batches, optimizer) for v in (Version(jagged, optim, tbe), release))
     ours["update"](0), theirs["update"](0)
     np.testing.assert_allclose(ours["lookup"](0).values(), theirs["lookup"](0).values(), rtol=1e-4, atol=1e-6)
-    return [tuple(race({"ours": ours[p], "theirs": theirs[p]}, pause=0).values()) for p in parts]
+    return [tuple(race({"ours": ours[p], "theirs": theirs[p]}, 31, pause=0).values()) for p in parts]
 
 
 def workloads(release: Version) -> str:

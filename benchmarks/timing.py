@@ -13,7 +13,7 @@ PAUSE = 0.03  # lets the previous contender's idle threads stop spinning
 
 def race(
     contenders: dict[str, Callable[[int], object]],
-    rounds: int = 7,
+    rounds: int = 15,
     seconds: float = 0.03,
     pause: float = PAUSE,
 ) -> dict[str, float]:
