@@ -35,7 +35,7 @@ def write(path: Path, rows: int) -> None:
     """Saves a table of zeros, which takes no memory, then fills it in the file a chunk at a time."""
     table = tbe.Table("t0", rows, DIM, init="zeros")
     tbe.EmbeddingBagCollection([table], optimizer=RowwiseAdagrad()).save(path)
-    with open_tensors(path, "jagged-tbe collection", 1) as file:
+    with open_tensors(path, "jagged-tbe collection", 2) as file:
         start = file.entries["t0.weight"].start
     with open(path, "r+b") as out:
         out.seek(start)

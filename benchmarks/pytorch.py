@@ -64,7 +64,8 @@ def fused(workload: Workload, batches: list) -> list[str]:
     for step in steps.values():
         step(0)
     np.testing.assert_array_equal(bags.weights("t0"), bare.weights("t0"))
-    return row("`multihot`, fused, row-wise Adagrad", "our lookup and `update`", *race(steps, 11).values())
+    bare = bags  # both are timed on the same memory, whose place alone can move a time by a fifth
+    return row("`multihot`, fused, row-wise Adagrad", "our lookup and `update`", *race(steps).values())
 
 
 def unpooled(rule: Optimizer, their_rule: type, options: dict) -> list[list[str]]:

@@ -39,7 +39,7 @@ def frame_columns(frame: Frame, names: Iterable[str] | None = None) -> list[tupl
 
 
 def _picked(frame: Frame, held: Iterable[str], names: Iterable[str] | None) -> list[tuple[str, ColumnData]]:
-    counts, columns = Counter(iter(held)), []
+    counts, columns = dict.fromkeys(held, 1) if type(held) is dict else Counter(iter(held)), []
     for name in counts if names is None else dict.fromkeys(names):
         if name not in counts:
             raise KeyError(f"there is no column {brief(name)}; the columns are {listed(counts)}")

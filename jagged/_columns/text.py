@@ -22,8 +22,9 @@ _WORDS = tuple(int.from_bytes(b"\1" + marker.encode()) for marker in _MARKERS)
 # Among values like these, or alone, they are Namibia or North America, and the step below "Low".
 _GENUINE_BESIDE = {"NA": re.compile("[A-Z]{2,5}"), "None": re.compile("[A-Z][a-z]+")}
 _PLAIN, _SEPARATED, _BRACKETED, _FLOAT, _PADDED, _MARKER = range(6)  # marker i is _MARKER + i
-# Anything but words, with spaces between them, and the signs of paths and addresses.
-_UNUSUAL = re.compile(r"[^\w\-.:/@ \x01]|\.0|[\d\x01] | \x01")
+# Anything but words and the signs of paths and addresses; but of points only ".0", and of spaces only those
+# after a digit or at an end. One set of characters comes first, because a search skips quickly to that.
+_UNUSUAL = re.compile(r"[^\w\-:/@\x01]((?<![. ])|(?<=\.)0|(?<=[\d\x01] )|(?<= )\x01)")
 # By separator, the signs of prose, web addresses, headers, sums of money and digits in groups.
 _NO_LIST = {"|": r" \||\| ", ";": "[ /=]", ",": r"[ /=$£€]|\b0\d", "\t": " ", " ": r"\b0\d"}
 _PADDING = " \t\r\n\0\xa0\ufeff"

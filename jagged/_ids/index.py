@@ -11,6 +11,7 @@ from jagged._arguments import ArrayLike
 from jagged._columns.strings import Strings
 from jagged._ids import slots as kernels
 from jagged._ids.raw import Ids, integer_dtype, on_host, read_only
+from jagged.backend.compiler.numba_internals import entry_point
 from jagged.backend.devices import CPU
 
 MAX_IDS = 2**31 - 2
@@ -68,6 +69,7 @@ class Index:
         self.ids, self.slots = ids, slots
         self._keys, self._read_slots = _keys(ids), read_only(slots)
         self._is_unsigned = not isinstance(ids, Strings) and ids.dtype == np.uint64
+        self._short_kernel: Callable[..., object] | None = None
 
     @classmethod
     def of(cls, ids: Ids, rows: np.ndarray | None = None) -> Self:
@@ -99,8 +101,10 @@ class Index:
         if is_text != self._keys[0] or self._is_unsigned:
             return None
         rows = np.empty(count, np.int64)
-        kernel = kernels.find_short_text if is_text else kernels.find_short_integers
-        kernel(self._read_slots, self._keys, packed, rows)
+        if self._short_kernel is None:  # Numba would take longer to type the arguments than the kernel runs
+            kernel = kernels.find_short_text if is_text else kernels.find_short_integers
+            self._short_kernel = entry_point(kernel, (self._read_slots, self._keys, packed, rows))
+        self._short_kernel(self._read_slots, self._keys, packed, rows)
         return rows
 
     def decode(self, rows: ArrayLike, num_rows: int, used: int, holder: str) -> np.ndarray:

@@ -109,18 +109,22 @@ def _locate(value: Any, devices: set[Device]) -> Any:
     return value
 
 
+def _is_plain(value: object) -> bool:
+    """Whether one glance shows that `value` is on the host."""
+    if type(value) is list:
+        return not value or type(value[0]) in _DATA
+    return type(value) in _ON_HOST
+
+
 def follows_data(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Run a public call on the GPU of its arguments: arrays, objects with a `_device`, or lists of those."""
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         for value in (*arguments, *options.values()) if options else arguments:
-            kind = type(value)
-            if kind in _ON_HOST or getattr(value, "_device", None) is CPU:
+            if type(value) in _ON_HOST or getattr(value, "_device", None) is CPU:
                 continue
-            if kind is dict and _ON_HOST.issuperset(map(type, value.values())):  # type: ignore[attr-defined]
-                continue
-            if kind is not list or (value and type(value[0]) not in _DATA):  # type: ignore[index]
+            if not all(map(_is_plain, value.values() if type(value) is dict else [value])):
                 return _call_where_the_data_is(function, arguments, options)
         return function(*arguments, **options)
 
