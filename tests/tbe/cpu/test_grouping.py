@@ -71,6 +71,15 @@ def test_no_thread_has_more_than_its_part_of_the_work(threads, tables, kind, cou
         assert work.max() <= 1.5 * len(ids) / count
 
 
+def test_tables_of_about_a_share_each_stay_whole(threads):
+    threads(2)
+    lengths = np.repeat([21, 20, 22, 19], 2000)
+    ids = np.random.default_rng(0).integers(10**6, size=lengths.sum())
+    bags = zero_tables(4, 10**6)
+    runs = grouped(bags, KeyedJaggedTensor([f"t{i}" for i in range(4)], ids, lengths=lengths))
+    assert runs.first_shares.tolist() == [0, 1, 2, 3, 4]
+
+
 def test_scratch_does_not_grow_with_the_threads(threads):
     bags, batch = zero_tables(1, 10**6), even_batch(1, np.random.default_rng(0).integers(10**6, size=2**20))
     for count in (2, 64):
