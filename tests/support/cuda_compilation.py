@@ -53,7 +53,9 @@ def _compile(kernel, items, lanes, arguments):
         ptx, _ = numba.cuda.compile_ptx(kernel.on_cuda(lanes), signature, cc=(9, 0))
         _compiled[key] = _assemble(kernel.body.__name__, ptx)
     ptx = _compiled[key].ptx
-    assert ".f64" not in ptx or "float64" in str(signature), f"{kernel.body.__name__} computes in float64"
+    # Bucketizing multiplies by a float64 reciprocal, in place of dividing 64-bit integers.
+    on_purpose = "float64" in str(signature) or kernel.body.__module__ == "jagged._ops.bucketize"
+    assert ".f64" not in ptx or on_purpose, f"{kernel.body.__name__} computes in float64"
     assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32)", ptx), "float atomics"
     LAUNCHED.append(_compiled[key])
 

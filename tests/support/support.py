@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jagged.backend import devices
 from jagged.backend.devices import get_device, to_host
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +27,7 @@ def host(array):
 def run_python(code, *, check=True, timeout=300, **environment):
     """Run `code` in a new process that can import the checkout."""
     path = f"{ROOT}{os.pathsep}{ROOT / 'tests' / 'support'}"
+    environment.setdefault("NUMBA_ENABLE_CUDASIM", str(int(devices.SIMULATED)))  # as under --cuda=compile
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
         env={**os.environ, "PYTHONPATH": path, "PYTHONIOENCODING": "utf-8", **environment},

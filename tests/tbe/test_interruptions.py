@@ -4,6 +4,7 @@ Python runs a handler between two instructions. So these tests run one at each i
 """
 
 import dis
+import gc
 import os
 import signal
 import sys
@@ -33,6 +34,7 @@ def with_handler_at(instruction, call, handler, counting_from):
             handler()
         return trace
 
+    gc.disable()  # Hypothesis has a callback there, which would swallow what `handler` raises
     sys.settrace(trace)
     try:
         call()
@@ -40,6 +42,7 @@ def with_handler_at(instruction, call, handler, counting_from):
         return True, error
     finally:
         sys.settrace(None)
+        gc.enable()
     return remaining <= 0, None
 
 

@@ -47,7 +47,6 @@ def test_a_new_process_resumes_bit_for_bit(device, path):
         bags = tbe.load({str(path)!r}, device={device!r}, optimizers=[MyAdagrad])
         train(bags, range(3, 6)).save({str(path)!r})
         """,
-        **({"NUMBA_ENABLE_CUDASIM": "1"} if type(bags.weights("half")).__name__ == "SimulatedArray" else {}),
     )
     assert snapshot(tbe.load(path, optimizers=[MyAdagrad])) == snapshot(train(bags, range(3, 6)))
 
