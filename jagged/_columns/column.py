@@ -14,10 +14,6 @@ from jagged.backend.dtypes import Array, is_bfloat16
 
 Values = np.ndarray | Strings
 FLOATS = (float, np.floating)
-_ROUNDED = (
-    "holds a float32 of 2^24 or more, or a float16 of 2^11 or more, so the id may have been rounded; "
-    "keep the column as integers"
-)
 
 
 def is_a(value: object, module: str, *classes: str) -> bool:
@@ -131,7 +127,7 @@ class Column:
         if isinstance(self.values, Strings) or self.values.dtype.kind in "iu":
             return self
         if self.holds_objects():
-            return self._objects_as_ids(spell)
+            return self.holding(self._objects_as_ids(spell))
         column = self.without_nan()
         if column.holds_floats():
             column._check_whole()
@@ -169,15 +165,11 @@ class Column:
             "any such cell and convert the column (in pandas: to_numeric)"
         )
 
-    def widened(self) -> "Column":
-        """The column with float64 in place of narrower floats, whose rounded ids are then only warned of."""
-        if not self.holds_floats():
-            return self
-        return replace(self, values=self.array.astype(np.float64), doubt=_rounding_doubt(self.array))
-
     def _check_whole(self) -> None:
-        values, bits = self.array, _exact_bits(self.array.dtype)
+        values = self.array
+        bits = 8 if is_bfloat16(values.dtype) else min(np.finfo(values.dtype).nmant + 1, 63)
         fraction = values != np.trunc(values)
+        # 2^bits itself is out: it is also what 2^bits + 1 rounds to.
         bad = fraction | (np.abs(values) >= 2.0**bits)
         if bad.any():
             index = int(bad.argmax())
@@ -195,15 +187,13 @@ class Column:
             "column in `weights`, give it a function in `encoders`, or leave it out"
         )
 
-    def _objects_as_ids(self, spell: bool) -> "Column":
-        items, doubt = self.array.tolist(), self.doubt
+    def _objects_as_ids(self, spell: bool) -> Values:
+        items = self.array.tolist()
         examples = dict(zip(map(type, items), items))
-        if widths := {kind for kind in examples if issubclass(kind, FLOATS)}:
-            floats = self.keeping(of_kinds(items, widths))
-            floats.holding(np.array(floats.array.tolist()))._check_whole()  # in the widest of them
         for kind, example in examples.items():
-            if kind in widths:
-                doubt = doubt or _rounding_doubt(np.array([item for item in items if type(item) is kind]))
+            if issubclass(kind, FLOATS):  # each width has a limit of its own
+                floats = self.keeping(of_kinds(items, {kind}))
+                floats.holding(floats.array.astype(np.array(example).dtype))._check_whole()
             elif issubclass(kind, Decimal):
                 for index, item in enumerate(items):
                     if type(item) is kind and not (item.is_finite() and item == item.to_integral_value()):
@@ -215,10 +205,9 @@ class Column:
         items = [int(x) if type(x) in numbers else str(x) if type(x) is date else x for x in items]
         values = typed(items, set(map(type, items)))
         if isinstance(values, Strings) or values.dtype != object:
-            return replace(self, values=values, doubt=doubt)
+            return values
         if spell and not any(issubclass(kind, bytes | bool | np.bool_) for kind in examples):
-            values = Strings.from_objects([str(x) if type(x) is int else x for x in items], True)
-            return replace(self, values=values, doubt=doubt)
+            return Strings.from_objects([str(x) if type(x) is int else x for x in items], True)
         advice = "read it as text (in pandas.read_csv: dtype=str)"
         if len(numbers) == len(examples):
             raise OverflowError(
@@ -230,15 +219,6 @@ class Column:
             f"{self.label} mixes types, such as {self.quote(0)} and {self.quote(other)}; "
             f"{advice}, or encode it with a Hasher"
         )
-
-
-def _exact_bits(dtype: np.dtype) -> int:
-    """Whole floats below 2^bits are exact. 2^bits itself is also what 2^bits + 1 rounds to."""
-    return 8 if is_bfloat16(dtype) else min(np.finfo(dtype).nmant + 1, 63)
-
-
-def _rounding_doubt(floats: np.ndarray) -> str | None:
-    return _ROUNDED if (np.abs(floats) >= 2.0 ** _exact_bits(floats.dtype)).any() else None
 
 
 def is_integer(kind: type) -> bool:

@@ -56,9 +56,7 @@ def read_column(label: str, data: ColumnData, room: int = sys.maxsize) -> Column
         raise TypeError(f"{label} is a sparse matrix; use KeyedJaggedTensor.from_scipy")
     if is_a(data, "torch", "Tensor"):
         return _read_numpy(label, data.numpy(force=True), room)
-    if isinstance(data, array.array) and data.typecode == "f":
-        return _read_numpy(label, np.asarray(data), room).widened()
-    if hasattr(data, "__array__"):
+    if hasattr(data, "__array__") or (isinstance(data, array.array) and data.typecode == "f"):
         return _read_numpy(label, np.asanyarray(data), room)
     if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
         raise TypeError(f"{label} must be a sequence or an array, got {type(data).__name__}")
@@ -107,7 +105,7 @@ def _read_pandas(label: str, series: pandas.Series, room: int) -> Column:
             return _read_numpy(label, np.asarray(array, object), room)
         return column.holding(column.values[codes]).within(present)
     if isinstance(array.dtype, pd.SparseDtype) and array.dtype.kind == "f":
-        return _read_numpy(label, np.asarray(array, array.dtype.subtype), room).widened()
+        return _read_numpy(label, np.asarray(array, array.dtype.subtype), room)
     # As objects, floats would lose their width; beside NaN, integers would lose their digits.
     dtype = getattr(array.dtype, "numpy_dtype", None)
     if array.dtype.kind in "biuf" and isinstance(dtype, np.dtype):

@@ -1,6 +1,5 @@
 """Passes over a whole table that hold only a few of its rows on the host at a time."""
 
-import contextlib
 import math
 import mmap
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jagged.backend.caller import best_effort
 from jagged.backend.devices import CPU, device_of, to_host
 from jagged.backend.dtypes import Array
 
@@ -29,7 +29,7 @@ def _read_ahead(block: np.ndarray) -> None:
     mapping = getattr(owner.base, "obj", None)
     if isinstance(mapping, mmap.mmap):
         start = block.ctypes.data - owner.ctypes.data
-        with contextlib.suppress(AttributeError, OSError, ValueError):
+        with best_effort(AttributeError, ValueError):
             mapping.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, 2 * block.nbytes)
 
 

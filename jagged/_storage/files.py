@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from jagged.backend.caller import best_effort
+
 FilePath = str | os.PathLike[str]
 
 # How mounted buckets and network folders say that they lack an operation.
@@ -60,7 +62,7 @@ def put_in_place(draft: Path, target: Path) -> None:
             return _copy_to_new(draft, target)
         advice = "It is unchanged; save under another name, or delete it first"
         raise OSError(error.errno, f"{error.strerror}: {reason}. {advice}") from error
-    with contextlib.suppress(OSError):  # not every system can sync a folder
+    with best_effort():  # not every system can sync a folder
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -81,7 +83,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
     draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(8)}.tmp")
     try:
         with open(draft, "wb") as file:
-            with contextlib.suppress(OSError):
+            with best_effort():
                 shutil.copymode(target, draft)
             yield file
             _sync(file)
@@ -91,5 +93,5 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
     finally:
-        with contextlib.suppress(OSError):
+        with best_effort():
             draft.unlink()

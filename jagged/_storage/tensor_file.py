@@ -20,6 +20,7 @@ from jagged._storage.blocks import BLOCK_BYTES, block_height, bytes_of, copy_row
 from jagged._storage.checksums import DIGEST_BYTES, Checksum, parts_of
 from jagged._storage.files import FilePath, is_unsupported, replacing
 from jagged._storage.header import CHECKSUMS, checked_entries, lay_out, read_header
+from jagged.backend.caller import best_effort
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array
 from jagged.backend.runtime.memory import _NO_RESERVE
@@ -50,7 +51,7 @@ def _write_spans(file: BinaryIO, spans: Iterator[tuple[int, np.ndarray]], holes:
     except OSError as error:
         if not (skipped and is_unsupported(error)):
             raise
-        with contextlib.suppress(OSError):  # it would try the refused write again
+        with best_effort():  # it would try the refused write again
             file.close()
         raise _NoHoles from error
 
@@ -148,10 +149,14 @@ class TensorFile:
 
     def _next_data(self, position: int) -> int:
         """The first byte from `position` on that is not known to lie in a hole."""
-        try:
-            return self._file.seek(position, os.SEEK_DATA) if hasattr(os, "SEEK_DATA") else position
-        except OSError as error:  # ENXIO: no data from here on
-            return os.fstat(self._file.fileno()).st_size if error.errno == errno.ENXIO else position
+        with best_effort():
+            try:
+                return self._file.seek(position, os.SEEK_DATA) if hasattr(os, "SEEK_DATA") else position
+            except OSError as error:
+                if error.errno != errno.ENXIO:  # which says that there is no data from here on
+                    raise
+                return os.fstat(self._file.fileno()).st_size
+        return position
 
     def blocks(self, name: str, rows: range) -> Iterator[tuple[int, np.ndarray]]:
         """(first row, rows) for each block of those rows of a tensor, but for holes in the file.
@@ -213,7 +218,7 @@ class TensorFile:
             mapping = self._map_file(mode)
             self._file.raw.seek(position, os.SEEK_SET)  # on Windows, mapping rewinds it behind the buffer
             # Otherwise each row that is looked up drags its neighbours in from the disk.
-            with contextlib.suppress(AttributeError, OSError):
+            with best_effort(AttributeError):
                 mapping.madvise(mmap.MADV_RANDOM)
             self._mapped[mode] = np.frombuffer(mapping, np.uint8)
         return np.ndarray(shape, dtype, self._mapped[mode], start)

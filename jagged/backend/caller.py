@@ -1,7 +1,9 @@
-"""Warnings that point at the user's line, however deep in the library they arise."""
+"""Regard for the calling program: warnings point at its line, and its timeouts reach it."""
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 
 _PACKAGES = ("jagged", "optim", "tbe")
@@ -18,3 +20,14 @@ def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _SKIPPED:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextlib.contextmanager
+def best_effort(*others: type[Exception]) -> Iterator[None]:
+    """Suppress OSError and `others`, but not a signal handler's TimeoutError, which has no errno."""
+    kinds: tuple[type[Exception], ...] = (OSError, *others)
+    try:
+        yield
+    except kinds as error:
+        if isinstance(error, TimeoutError) and error.errno is None:
+            raise

@@ -17,6 +17,11 @@ from optim._compiler.symbols import Graph, Node, OfStep, Symbol
 _MAX_PATHS = 64
 _MAX_NUMBERS = 900  # Numba's tuples, and the parameters of a CUDA kernel, hold little more
 _REMEMBERED_TRACES = 256
+# What a faulty rule raises. Anything else may come from a signal handler, and must keep its type.
+_MISTAKES = (
+    *(ArithmeticError, AssertionError, AttributeError, LookupError),
+    *(NameError, RuntimeError, TypeError, ValueError),
+)
 
 
 class HasRule(Protocol):
@@ -111,7 +116,7 @@ def _trace(optimizer: HasRule, step: int | OfStep, dim: int) -> tuple[TracedRule
         outputs = _run_all_paths(optimizer, step, graph, inputs)
         if len(graph.numbers) > _MAX_NUMBERS:
             raise TypeError(f"it uses {len(graph.numbers)} numbers, and the limit is {_MAX_NUMBERS}")
-    except Exception as error:
+    except _MISTAKES as error:
         raise _explain(optimizer, error) from None
     element_wise = all(per_element) and "sum" not in map(operator.itemgetter(0), graph.nodes)
     program = Program(tuple(graph.nodes), tuple(output.node for output in outputs), per_element, element_wise)

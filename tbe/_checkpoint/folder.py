@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from jagged.backend.caller import best_effort
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array, dtype_named
 from jagged.backend.runtime.memory import require_memory
@@ -79,7 +80,7 @@ def _shards_present(folder: FilePath, token: str, first: int = 0) -> list[Path]:
 
 def _discard(folder: FilePath, token: str, files: Sequence[Path]) -> None:
     """Remove the files of a save, unless it has become the checkpoint."""
-    with contextlib.suppress(OSError):
+    with best_effort():
         _pending_path(folder, token).unlink(missing_ok=True)
         for file in files if _current_token(folder) != token else ():
             file.unlink(missing_ok=True)
@@ -138,9 +139,9 @@ class Save:
             for path in self._shards:
                 path.stat()
             put_in_place(self._pending, Path(folder, _MANIFEST))
-        with contextlib.suppress(OSError):
+        with best_effort():
             files = _shards_present(folder, previous) if previous else []
-            with contextlib.suppress(OSError):
+            with best_effort():
                 files += Path(folder).iterdir()
             by_token: dict[str, list[Path]] = {self._token: []}
             for file in files:

@@ -12,6 +12,7 @@ import threading
 
 import numpy as np
 import pytest
+from checkpoint_support import MyAdagrad
 from support import host, on, run_python
 
 import tbe
@@ -38,7 +39,7 @@ def with_handler_at(instruction, call, handler, counting_from):
     sys.settrace(trace)
     try:
         call()
-    except (KeyboardInterrupt, RuntimeError) as error:
+    except (KeyboardInterrupt, RuntimeError, TimeoutError) as error:
         return True, error
     finally:
         sys.settrace(None)
@@ -82,9 +83,9 @@ def every_point(call, handler, stride=1, counting_from=None):
         yield error
 
 
-def interrupt():
+def interrupt(depth=2):
     """Raise where CPython looks for signals: as a function starts, a call returns or a loop repeats."""
-    frame = sys._getframe(2)
+    frame = sys._getframe(depth)
     code, place = frame.f_code.co_code, frame.f_lasti - 2
     while place > 0 and code[place] == dis.opmap["CACHE"]:
         place -= 2
@@ -122,6 +123,32 @@ def test_an_exception_leaves_whole_steps_and_a_usable_collection(threads, how):
     before = counter.check()
     counter.call()
     assert counter.check() == before + 1
+
+
+@pytest.mark.parametrize("how", ["lookup", "update", "resize"])
+def test_a_handlers_timeout_reaches_the_caller(threads, how):
+    """It is an OSError, so code that shrugs off the system's errors could swallow it."""
+    threads(2)
+    bags = EmbeddingBagCollection([Table("a", 1 << 20, 2, init="zeros")], optimizer=MyAdagrad())
+    batch, raised = KeyedJaggedTensor.from_lists({"a": [[0], [1]]}), []
+
+    def call():
+        pool._pool.avoided = None  # as when the caller has moved to another core
+        if how == "resize":
+            bags.resize("a", len(bags.weights("a")) + 1)
+        else:
+            bags(batch) if how == "lookup" else bags.update(batch, np.ones((2, 2), "f4"))
+
+    def time_out():
+        try:
+            interrupt(3)
+        except KeyboardInterrupt:
+            raised.append(TimeoutError())
+            raise raised[-1] from None
+
+    call()
+    caught = [error for error in every_point(call, time_out, 41 if how == "resize" else 3) if error]
+    assert caught == raised != []
 
 
 @pytest.mark.parametrize("how", ["update", "apply", "optimizer.apply"])

@@ -4,7 +4,6 @@ Numba's own cache misses edits to functions in other files, and lets two process
 variants of one closure. Here a file's name is a digest of everything its code depends on.
 """
 
-import contextlib
 import dataclasses
 import hashlib
 import os
@@ -18,7 +17,7 @@ import llvmlite
 import numba
 import numpy as np
 
-from jagged.backend.caller import is_ours
+from jagged.backend.caller import best_effort, is_ours
 from jagged.backend.compiler.numba_internals import cache_root
 
 _DIGEST_BYTES = 32
@@ -92,16 +91,15 @@ class DiskCache:
         return cache_root() / "jagged-tbe" / f"{self.name}-{digest}.bin"
 
     def load(self, target: str) -> bytes | None:
-        try:
+        stored = b""
+        with best_effort():
             stored = self._path(target).read_bytes()
-        except OSError:
-            return None
         digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
         return content if hashlib.sha256(content).digest() == digest else None
 
     def save(self, target: str, content: bytes) -> None:
         path = self._path(target)
-        with contextlib.suppress(OSError):
+        with best_effort():
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:
                 draft = Path(folder, path.name)

@@ -1,6 +1,5 @@
 """Host memory for rows: aligned to cache lines, and paid for only when touched."""
 
-import contextlib
 import ctypes
 import math
 import mmap
@@ -9,6 +8,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+
+from jagged.backend.caller import best_effort
 
 CACHE_LINE = 64
 _MAPPED_FROM = 4 << 20
@@ -43,13 +44,13 @@ def format_bytes(size: float) -> str:
 def available_memory() -> float:
     """The bytes that this process could still fill, or infinity where the system does not say."""
     limit = math.inf
-    with contextlib.suppress(AttributeError, ValueError, OSError):
+    with best_effort(AttributeError, ValueError):
         limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, KeyError):
+    with best_effort(KeyError):
         fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
         limit = (int(fields["MemAvailable:"]) + int(fields["SwapFree:"])) * 1024
     for cap, used, droppable in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError, KeyError):
+        with best_effort(ValueError, KeyError):
             allowed, taken = (int((_CGROUP / name).read_text()) for name in (cap, used))
             stat = dict(map(str.split, (_CGROUP / cap).with_name("memory.stat").read_text().splitlines()))
             limit = min(limit, max(allowed - taken + sum(int(stat[name]) for name in droppable), 0))
@@ -81,7 +82,7 @@ def _untouched_pages(size: int, sparse: bool) -> np.ndarray:
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot reserve {format_bytes(size)} ({size} bytes) of address space") from error
     # Huge pages speed up random rows, but one touched row then costs 2 MiB.
-    with contextlib.suppress(AttributeError, OSError):
+    with best_effort(AttributeError):
         pages.madvise(mmap.MADV_NOHUGEPAGE if sparse or size > available_memory() / 4 else mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
 

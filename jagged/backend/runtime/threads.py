@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import BuiltinFunctionType
 
+from jagged.backend.caller import best_effort
 from jagged.backend.runtime.commit import Commit
 
 # A kernel and its arguments; it is called as kernel(thread, threads, *arguments).
@@ -147,7 +148,7 @@ class _Pool:
         # Linux wakes a thread on its waker's core if the others look busy, as when BLAS threads spin.
         if _linux is not None and (core := max(_linux.sched_getcpu(), 0)) != self.avoided:
             self.avoided, self.core = core, (1 << core).to_bytes(core // 64 * 8 + 8, "little")
-            with contextlib.suppress(OSError):
+            with best_effort():
                 others = os.sched_getaffinity(0) - {core}
                 for worker in self.workers if others else ():
                     os.sched_setaffinity(worker.id, others)

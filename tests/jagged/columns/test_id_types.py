@@ -266,7 +266,12 @@ ROUNDED = np.float32(2**24 + 1)
 @pytest.mark.parametrize(
     "column",
     [
+        [1.0, ROUNDED],
         [2**53 + 1, ROUNDED],
+        [np.float64([1]), np.float32([ROUNDED])],
+        [np.float32(1), np.float16(2049)],
+        pd.Series([None, ROUNDED], dtype="Sparse[float32]"),
+        array.array("f", [1, ROUNDED]),
         [[1], pl.Series([ROUNDED], dtype=pl.Float32)],
         [[1], pd.array([ROUNDED, None], "Float32")],
         pd.Categorical(np.float32([1, ROUNDED])),
@@ -276,25 +281,8 @@ def test_a_rounded_id_is_refused_wherever_it_hides(column):
     for encoders in (None, {"a": lambda ids: np.zeros(len(ids), int)}):
         with pytest.raises(ValueError, match="column 'a' .* at sample 1.*rounded"):
             bags_of(column, encoders=encoders)
-
-
-@pytest.mark.parametrize(
-    ("column", "last"),
-    [
-        ([1.0, ROUNDED], 2**24),
-        ([np.float64([1]), np.float32([ROUNDED])], 2**24),
-        ([np.float32(1), np.float16(2049)], 2048),
-        (pd.Series([1, ROUNDED], dtype="Sparse[float32]"), 2**24),
-        (array.array("f", [1, ROUNDED]), 2**24),
-    ],
-)
-def test_a_rounded_id_that_the_first_release_took_is_warned_of(column, last):
-    with pytest.warns(UserWarning, match="column 'a' .*rounded"):
-        assert bags_of(column) == [[1], [last]]
-    with pytest.warns(UserWarning, match="ids .*rounded"):
-        assert Vocabulary(column).decode([1, 2]).tolist() == [1, last]
-    with pytest.warns(UserWarning, match="ids .*rounded"):
-        assert hashed(column).ravel().tolist() == hashed([1, last]).tolist()
+    with pytest.raises(ValueError, match="rounded"):
+        Vocabulary(column)
 
 
 def test_masked_entries_are_missing_inside_cells_too():
