@@ -1,7 +1,7 @@
 """Signs that text is not the id that it stands for, as CSV files and warehouse exports leave them.
 
-A kernel looks at both ends of every string, and inside a few. Only if it finds something does
-Python weigh the evidence, on a sample.
+Both ends of every string are looked at, and the inside of a few. Only if that finds something is the
+evidence weighed, on a sample. This is NumPy, since a kernel would take a second to compile.
 """
 
 import re
@@ -10,63 +10,72 @@ import numpy as np
 
 from jagged._columns.column import Column
 from jagged._columns.strings import Strings
-from jagged.backend.devices import CPU
-from jagged.backend.dtypes import Array
-from jagged.backend.kernels import item_kernel
 
 _SAMPLE = 32
 _LONGEST = 400  # bytes read of one string
+_MOST_ZEROS = 32  # after the point of a float
 _MARKERS = ["", "nan", "NaN", "-nan", "-NaN", "NULL", "null", "None", r"\N"]
 _MARKERS += ["NA", "N/A", "n/a", "#NA", "#N/A", "<NA>", "NaT"]
-_WORDS = tuple(int.from_bytes(b"\1" + marker.encode()) for marker in _MARKERS)
+_WORDS = np.array([int.from_bytes(b"\1" + marker.encode()) for marker in _MARKERS])
 # Among values like these, or alone, they are Namibia or North America, and the step below "Low".
 _GENUINE_BESIDE = {"NA": re.compile("[A-Z]{2,5}"), "None": re.compile("[A-Z][a-z]+")}
-_PLAIN, _SEPARATED, _BRACKETED, _FLOAT, _PADDED, _MARKER = range(6)  # marker i is _MARKER + i
+_PLAIN, _BRACKETED, _FLOAT, _PADDED, _MARKER = range(5)  # marker i is _MARKER + i
 # Anything but words and the signs of paths and addresses; but of points only ".0", and of spaces only those
 # after a digit or at an end. One set of characters comes first, because a search skips quickly to that.
 _UNUSUAL = re.compile(r"[^\w\-:/@\x01]((?<![. ])|(?<=\.)0|(?<=[\d\x01] )|(?<= )\x01)")
+# In strings that each follow a zero byte: none counts at the start, and a space only after a digit.
+_SEPARATOR = re.compile(rb"[|,;\t ](?<!\0.)((?<! )|(?<=\d ))")
 # By separator, the signs of prose, web addresses, headers, sums of money and digits in groups.
 _NO_LIST = {"|": r" \||\| ", ";": "[ /=]", ",": r"[ /=$£€]|\b0\d", "\t": " ", " ": r"\b0\d"}
 _PADDING = " \t\r\n\0\xa0\ufeff"
 
 
-@item_kernel
-def _classify(
-    item: int, lane: int, lanes: int, data: Array, starts: Array, ends: Array, codes: Array
-) -> None:
-    """`codes` comes in non-zero for the strings of the sample."""
-    sampled, codes[item] = codes[item], _PLAIN
-    start, end = max(int(starts[item]), 0), min(int(ends[item]), len(data))
-    if end <= start:
-        codes[item] = _MARKER
-        return
-    first, last, size = int(data[start]), int(data[end - 1]), end - start
-    if size <= 4 and (first | 0x20 == ord("n") or first in (ord("#"), ord("<"), ord("-"), ord("\\"))):
-        word = 1
-        for place in range(start, end):
-            word = word << 8 | int(data[place])
-        for marker in range(len(_WORDS)):
-            if word == _WORDS[marker]:
-                codes[item] = _MARKER + marker
-                return
-    point = end - 1
-    while point > start and data[point] == ord("0"):
-        point -= 1
+def _is_one_of(characters: bytes) -> np.ndarray:
+    """A table by byte."""
+    return np.isin(np.arange(256), list(characters))
+
+
+_OPENS_A_LIST = _is_one_of(b"[{(")
+_OPENS_A_MARKER = _is_one_of("".join(marker[:1] for marker in _MARKERS).encode())
+
+
+def _classify(strings: Strings) -> np.ndarray:
+    """A code for each string, from the bytes at its ends. Later signs outrank earlier ones."""
+    starts, ends, sizes = strings.starts, strings.ends, strings.ends - strings.starts
+    data = strings.data if len(strings.data) else np.zeros(1, np.uint8)
+
+    def byte_at(places: np.ndarray) -> np.ndarray:
+        return data.take(places, mode="clip")
+
+    first, last = byte_at(starts), byte_at(ends - 1)
+    codes = _OPENS_A_LIST.take(first) * np.uint8(_BRACKETED)
+
+    codes[(byte_at(ends - 3) == ord("+")) & (sizes > 6)] = _FLOAT
+    (zeros,), back = (last == ord("0")).nonzero(), 2
+    while len(zeros := zeros[sizes[zeros] >= back]) and back < _MOST_ZEROS:
+        before = byte_at(ends[zeros] - back)
+        codes[zeros[before == ord(".")]] = _FLOAT
+        zeros, back = zeros[before == ord("0")], back + 1
+
+    codes[np.minimum(first, last) <= ord(" ")] = _PADDED
     # In UTF-8 a byte order mark starts with EF BB, and a no-break space is C2 A0.
-    head, tail = (first << 8 | int(data[start + 1]), int(data[end - 2]) << 8 | last) if size > 1 else (0, 0)
-    if first <= ord(" ") or last <= ord(" ") or head == 0xEFBB or head == 0xC2A0 or tail == 0xC2A0:
-        codes[item] = _PADDED
-    elif (point < end - 1 and data[point] == ord(".")) or (size > 6 and data[end - 3] == ord("+")):
-        codes[item] = _FLOAT
-    elif first == ord("[") or first == ord("{") or first == ord("("):
-        codes[item] = _BRACKETED
-    elif sampled:
-        for place in range(start + 1, min(end, start + _LONGEST)):
-            byte = data[place]
-            after_digit = byte == ord(" ") and ord("0") <= data[place - 1] <= ord("9")
-            if byte == ord("|") or byte == ord(",") or byte == ord(";") or byte == ord("\t") or after_digit:
-                codes[item] = _SEPARATED
-                return
+    if len(wide := np.flatnonzero((np.maximum(first, last) >= 0xA0) & (sizes > 1))):
+        head = first[wide].astype(np.uint16) << 8 | byte_at(starts[wide] + 1)
+        tail = byte_at(ends[wide] - 2).astype(np.uint16) << 8 | last[wide]
+        codes[wide[(head == 0xEFBB) | (head == 0xC2A0) | (tail == 0xC2A0)]] = _PADDED
+
+    if len(short := np.flatnonzero((sizes <= 4) & (_OPENS_A_MARKER.take(first) | (sizes == 0)))):
+        words = np.ones(len(short), np.int64)
+        for place in range(4):
+            words = np.where(place < sizes[short], words << 8 | byte_at(starts[short] + place), words)
+        which, markers = (words[:, None] == _WORDS).nonzero()
+        codes[short[which]] = _MARKER + markers
+    return codes
+
+
+def _has_separators(strings: Strings, places: np.ndarray) -> bool:
+    data, spans = strings.data.data, zip(strings.starts[places].tolist(), strings.ends[places].tolist())
+    return bool(_SEPARATOR.search(b"\0".join([b"", *[data[start:end][:_LONGEST] for start, end in spans]])))
 
 
 def is_beyond_doubt(texts: list[str]) -> bool:
@@ -76,11 +85,9 @@ def is_beyond_doubt(texts: list[str]) -> bool:
 
 def doubt_about_text(column: Column, strings: Strings, rows: np.ndarray | None = None) -> str | None:
     """What looks wrong with a column's strings, which an encoder may have mapped to `rows`."""
-    count = len(strings)
-    codes, step = np.zeros(count, np.uint8), count // _SAMPLE | 1
-    codes[::step] = 1
-    CPU.launch(_classify, count, strings.data, strings.starts, strings.ends, codes, work=16 * count)
-    if not np.count_nonzero(codes):
+    codes, step = _classify(strings), len(strings) // _SAMPLE | 1
+    separated = _has_separators(strings, np.flatnonzero(codes[::step] == _PLAIN) * step)
+    if not separated and not np.count_nonzero(codes):
         return None
     if column.lengths is not None and codes.max() >= _MARKER:  # "null" among other words is a word
         lengths = column.values_per_sample()
@@ -97,7 +104,7 @@ def doubt_about_text(column: Column, strings: Strings, rows: np.ndarray | None =
     if strings.is_text:
         if not doubt and _BRACKETED in found:
             doubt = _written_lists(sample)
-        if not doubt and _SEPARATED in found:
+        if not doubt and separated:
             doubt = _separated(sample)
         for code, judge in ((_PADDED, _padded), (_FLOAT, _floats)):
             if not doubt and code in found:
