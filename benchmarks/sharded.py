@@ -89,7 +89,8 @@ def main() -> None:
         print(
             f"`{name}` with SGD: a step is a lookup and an update. The one process always takes "
             f"{workload.batch:,} samples a step, the ranks share the number in the Samples column, "
-            "and throughput compares samples per second. "
+            "and throughput compares samples per second. It is the median of the rounds' ratios, "
+            "so it can differ from the ratio of the two median times. "
             "Stage times are means over steps and ranks, waiting included; bytes are those that all ranks "
             "send to others in a step.\n"
         )
