@@ -5,6 +5,7 @@ simulator. `--cuda=gpu` uses the hardware; `--cuda=compile` simulates, and also 
 kernel that is launched to an sm_90 cubin (see `cuda_compilation.py`).
 """
 
+import gc
 import os
 
 import pytest
@@ -19,6 +20,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# Compiling makes so many objects that the collector, by default, would keep walking all of PyTorch's.
+gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
