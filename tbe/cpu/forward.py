@@ -6,6 +6,7 @@ import numpy as np
 from numba import uint64
 
 from jagged.backend import rows
+from jagged.backend.compiler.primitives import PREFETCH_LEVEL
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense, Format
@@ -35,11 +36,13 @@ Kernels = dict[tuple[np.dtype, bool, bool, bool], list[tuple[DirectKernel, int, 
 _ONE = np.float32(1)
 _BYTES_PER_CLAIM = 1 << 18
 _STREAMED_FROM = 8 << 20
+# The cores that prefetch into their first cache gain from looking further. Others lose by it.
+_MOST_AHEAD = 128 if PREFETCH_LEVEL == 1 else 64
 
 
 def ids_ahead(row_bytes: int) -> int:
     """How far to prefetch: enough bytes to hide memory's latency, even when most rows are in cache."""
-    return max(8, min(128, 16384 // row_bytes))
+    return max(8, min(_MOST_AHEAD, _MOST_AHEAD * 2 * CACHE_LINE // row_bytes))
 
 
 @functools.cache
