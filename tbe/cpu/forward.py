@@ -36,7 +36,7 @@ Kernels = dict[tuple[np.dtype, bool, bool, bool], list[tuple[DirectKernel, int, 
 _ONE = np.float32(1)
 _BYTES_PER_CLAIM = 1 << 18
 _STREAMED_FROM = 8 << 20
-# The cores that prefetch into their first cache gain from looking further. Others lose by it.
+# Zen 5, which prefetches into its first cache, gains from looking further. Zen 3 loses by it.
 _MOST_AHEAD = 128 if PREFETCH_LEVEL == 1 else 64
 
 
