@@ -1,6 +1,7 @@
 """One object of every kind that can be pickled, built through the public API alone.
 
-Run under release 0.1.0, with NUMBA_ENABLE_CUDASIM=1, this file wrote `tests/data/pickles-0.1.0/`.
+Run under a release, with NUMBA_ENABLE_CUDASIM=1, this file wrote `tests/data/pickles-<version>/`.
+Release 0.1.0 had only the objects above `SINCE_0_2_0`.
 """
 
 import pickle
@@ -12,7 +13,7 @@ import numpy as np
 import jagged
 import optim
 import tbe
-from jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, Vocabulary
+from jagged import Hasher, History, IdMap, JaggedTensor, KeyedJaggedTensor, KeyedTensor, Vocabulary
 from tbe import Table
 
 OPTIMIZERS = "FTRL LAMB LARS SGD Adagrad Adam PartialRowwiseAdam PartialRowwiseLAMB RMSProp RowwiseAdagrad"
@@ -33,7 +34,8 @@ def tables():
 
 def trained(kind, device="cpu"):
     optimizer = optim.RowwiseAdagrad(lr=0.5)
-    collection = kind(tables(), optimizer=optimizer, bounds_check="ignore", seed=3, device=device)
+    settings = {"bounds_check": "ignore", "seed": 3, "device": device, "check_finite": False}
+    collection = kind(tables(), optimizer=optimizer, **settings)
     for _ in range(2):
         collection.update(batch(), collection(batch()))
     return collection
@@ -82,9 +84,88 @@ OBJECTS = {
     "quantized_pooled": lambda: tbe.quantize(trained(tbe.EmbeddingBagCollection), {"a": 8, "b": 4, "c": 2}),
     "quantized_unpooled": lambda: tbe.quantize(trained(tbe.EmbeddingCollection), 4),
     "sharding_plan": lambda: tbe.distributed.plan_sharding(tables(), 2, sharding={"b": "row"}),
-    "torch_module": lambda: tbe.torch.EmbeddingBagModule(trained(tbe.EmbeddingBagCollection)),
+    "torch_module": lambda: tbe.torch.EmbeddingBagModule(trained(tbe.EmbeddingBagCollection), fused=True),
+}
+
+REQUEST = {"user": ["dee", "bob", "eve"], "shop": [30, 10, 99], "tag": ["x", "y", "z"]}
+
+
+def id_map(**settings):
+    users = IdMap(4, **settings)
+    for ids in (["ann", "bob", "ann"], ["cy", "bob", "cy"], ["dee", "dee", "bob"]):
+        users.admit(ids)
+    return users
+
+
+def with_encoders(kind=tbe.EmbeddingBagCollection):
+    """It has evicted an id, changed an optimizer, and mixes poolings in one table."""
+    rows = np.arange(1, 9).reshape(4, 2) / 8
+    described = [
+        Table("user", 4, 2, init=rows, optimizer=optim.Adam(lr=0.1)),
+        Table("shop", 4, 2, init=rows, features={"shop": "mean", "other_shop": "sum"}),
+        Table("tag", 4, 2, init="zeros", optimizer=optim.FTRL(lr=0.5)),
+    ]
+    encoders = {"user": IdMap(4), "shop": Vocabulary([30, 10, 20, 10]), "tag": Hasher(4, seed=5)}
+    collection = kind(described, optimizer=optim.SGD(lr=0.5), encoders=encoders, seed=1, check_finite=False)
+    for step, users in enumerate((["ann", "bob"], ["cy", "bob"], ["dee", "bob"])):
+        data = {"user": users, "shop": [10, 30], "other_shop": [20, 20], "tag": ["x", "y"]}
+        encoded = collection.encode(data, admit=["user"])
+        collection.update(encoded, {key: np.ones((2, 2), "f4") for key in data})
+        if step == 0:
+            collection.set_optimizer("shop", optim.Adam(lr=0.2))
+    return collection
+
+
+def history():
+    return History([5, 7, 5, 5], [1, 2, 3, 4], [30, 10, 10, 20], weights=[0.5, 1, 2, 3])
+
+
+def sampler():
+    seen = JaggedTensor([1, 2, 0], lengths=[2, 0, 1])
+    negatives = jagged.NegativeSampler(6, seen=seen, p=[1, 2, 3, 4, 5, 6], seed=4)
+    negatives([0, 1], 3)
+    return negatives
+
+
+def module(fused, kind=tbe.EmbeddingBagCollection):
+    pooled = kind is tbe.EmbeddingBagCollection
+    wrapper = tbe.torch.EmbeddingBagModule if pooled else tbe.torch.EmbeddingModule
+    return wrapper(with_encoders(kind), fused=fused)
+
+
+def table_optimizer():
+    """Its last step left two of the three tables out."""
+    model = module(fused=False)
+    optimizer = tbe.torch.TableOptimizer(model)
+    model(model.bags.encode(REQUEST, features=["user"]), features=["user"]).sum().backward()
+    optimizer.step()
+    return optimizer
+
+
+SINCE_0_2_0 = {
+    "hasher": lambda: Hasher(1000, seed=7),
+    "lru_map": id_map,
+    "lfu_map": lambda: id_map(evict="lfu", min_count=2),
+    "empty_map": lambda: IdMap(5, evict=None),
+    "pooled_with_encoders": with_encoders,
+    "unpooled_with_encoders": lambda: with_encoders(tbe.EmbeddingCollection),
+    "quantized_with_encoders": lambda: tbe.quantize(with_encoders(), 8),
+    "mixed_table": lambda: Table("t", 3, 2, features={"a": "mean", "b": "sum"}),
+    "history": history,
+    "untimed_history": lambda: History([2, 0, 2], [7, 8, 9]),
+    "dated_history": lambda: History([0, 0], [1, 2], np.array(["2020-01-02", "2020-01-01"], "M8[D]")),
+    "sampler": sampler,
+    "uniform_sampler": lambda: jagged.NegativeSampler(9, seed=2),
+    "fused_module": lambda: module(fused=True),
+    "unfused_module": lambda: module(fused=False),
+    "fused_sequence_module": lambda: module(True, tbe.EmbeddingCollection),
+    "unfused_sequence_module": lambda: module(False, tbe.EmbeddingCollection),
+    "table_optimizer": table_optimizer,
+    "fused_state_dict": lambda: module(fused=True).state_dict(),
+    "unfused_state_dict": lambda: module(fused=False).state_dict(),
+    "table_optimizer_state_dict": lambda: table_optimizer().state_dict(),
 }
 
 if __name__ == "__main__":
-    for name, build in OBJECTS.items():
+    for name, build in (OBJECTS | SINCE_0_2_0).items():
         Path(sys.argv[1], f"{name}.pickle").write_bytes(pickle.dumps(build()))
