@@ -2,6 +2,7 @@
 
 import numbers
 
+from jagged._arguments import ArrayLike, as_array
 from jagged.backend.devices import (
     CPU,
     Device,
@@ -14,7 +15,6 @@ from jagged.backend.devices import (
 )
 from jagged.backend.dtypes import FLOAT32, INT64, Array, is_real
 from jagged.backend.kernels import item_kernel, lanes_for
-from jagged.internal import ArrayLike, as_array
 from jagged.pickling import PickledByName
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jagged._arguments import ArrayLike, as_array
 from jagged.backend.devices import CPU, common_device, device_of
 from jagged.backend.dtypes import FLOAT32, MAX_DIM, ROW_ITEMSIZES, Array, is_real, is_row_dtype
 from jagged.backend.runtime.commit import Commit
-from jagged.internal import ArrayLike, as_array
 from optim._compiler.state import State, StateKind, zero_state
 from optim._compiler.tracing import HasRule, is_built_in, trace
 from optim._pack import MAX_ELEMENTS, Pack

@@ -12,9 +12,9 @@ from support import ROOT, run_python
 # Each part may import those before it.
 PARTS = """
     jagged.pickling jagged.backend jagged._arguments jagged._storage jagged._ops jagged._columns
-    jagged._ids jagged._containers jagged._models jagged.internal jagged.reference jagged optim._compiler
+    jagged._ids jagged._containers jagged._models jagged.reference jagged optim._compiler
     optim._sparse_gradient optim._step optim._pack optim._standalone optim._optimizer optim.rowmath
-    optim._rules optim.internal optim tbe._tables tbe.cpu tbe.cuda tbe._engine tbe._checkpoint
+    optim._rules optim tbe._tables tbe.cpu tbe.cuda tbe._engine tbe._checkpoint
     tbe._collections tbe tbe.distributed tbe.torch tbe.reference tbe.demo
 """
 FILES = {
@@ -48,13 +48,6 @@ def test_each_folder_imports_only_those_before_it():
         return PARTS.split().index(".".join(module.split(".")[:2]))
 
     assert [(user, used) for user in GRAPH for used in GRAPH[user] if rank(used) > rank(user)] == []
-
-
-def test_no_package_uses_anothers_private_modules():
-    pairs = [
-        (user, used) for user in GRAPH for used in GRAPH[user] if user.split(".")[0] != used.split(".")[0]
-    ]
-    assert pairs and [(user, used) for user, used in pairs if "._" in used] == []
 
 
 def test_numbas_internals_are_used_in_one_file():

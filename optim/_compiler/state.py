@@ -5,10 +5,10 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
+from jagged._containers.printing import abridged
 from jagged.backend.devices import Device
 from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.runtime.locks import WriteLock
-from jagged.internal import abridged
 from jagged.pickling import PickledByName
 
 

@@ -6,20 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jagged import Encoder
+from jagged._arguments import ArrayLike, as_array
+from jagged._ids.embedded import encoder_tensors, restore_encoder
+from jagged._storage.files import FilePath
+from jagged._storage.tensor_file import TensorFile, namespaced, open_tensors, write_tensors
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, Array, dtype_named
 from jagged.backend.runtime.memory import require_memory
-from jagged.internal import (
-    ArrayLike,
-    FilePath,
-    TensorFile,
-    as_array,
-    encoder_tensors,
-    namespaced,
-    open_tensors,
-    restore_encoder,
-    write_tensors,
-)
 from optim import Optimizer
 from tbe._checkpoint.description import (
     Description,

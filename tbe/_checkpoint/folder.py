@@ -15,19 +15,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from jagged._storage.blocks import copy_rows
+from jagged._storage.files import FilePath, put_in_place, replacing
+from jagged._storage.tensor_file import TensorFile, open_tensors, write_tensors
 from jagged.backend.caller import best_effort
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array, dtype_named
 from jagged.backend.runtime.memory import require_memory
-from jagged.internal import (
-    FilePath,
-    TensorFile,
-    copy_rows,
-    open_tensors,
-    put_in_place,
-    replacing,
-    write_tensors,
-)
 from optim import Optimizer
 from tbe._checkpoint.description import Description, Json, describe, named_tensors, restore
 from tbe._tables.initial import starts_at_zero

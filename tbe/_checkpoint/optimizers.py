@@ -10,7 +10,7 @@ import numpy as np
 
 import optim
 from optim import Optimizer
-from optim.internal import settings_of
+from optim._optimizer import settings_of
 
 _BUILT_IN = {
     name: member

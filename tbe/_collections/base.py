@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from jagged import Encoder, KeyedJaggedTensor
+from jagged._arguments import ArrayLike
+from jagged._storage.files import FilePath
 from jagged.backend.devices import CPU, Device, follows_data, get_device
 from jagged.backend.dtypes import Array
-from jagged.internal import ArrayLike, FilePath
 from jagged.pickling import PickledByName
 from tbe._checkpoint.collection import save
 from tbe._collections import display

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from jagged._containers import html
+from jagged._containers.printing import abridged, printable
 from jagged.backend.runtime.memory import format_bytes
-from jagged.internal import abridged, html, printable
 from tbe._tables.store import Store
 
 _TABLES, _FEATURES = 20, 4  # the most that is shown

@@ -8,10 +8,13 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from jagged import Encoder, IdMap, KeyedJaggedTensor
+from jagged._columns.frames import frame_columns
+from jagged._containers.view import as_batch
+from jagged._ids.id_map import ADMITTING, prepare_admission
+from jagged._ids.raw import RawIds, read_ids
 from jagged.backend.caller import warn
 from jagged.backend.devices import CPU
 from jagged.backend.runtime.commit import Commit
-from jagged.internal import ADMITTING, RawIds, as_batch, frame_columns, prepare_admission, read_ids
 from tbe._engine.editing import reset_rows
 from tbe._engine.engine import Engine, Snapshot
 from tbe._tables.encoders import encoders_by_feature

@@ -1,9 +1,9 @@
 """A pooled lookup in one table that the caller owns."""
 
 from jagged import KeyedJaggedTensor
+from jagged._arguments import ArrayLike, as_array
 from jagged.backend.devices import device_of, follows_data
 from jagged.backend.dtypes import FLOAT32, INT64, Array, is_real, is_row_dtype
-from jagged.internal import ArrayLike, as_array
 from optim import SparseGradient
 from tbe._engine.engine import Engine
 from tbe._tables.store import Contents, Settings, Store

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Mapping
 
-from jagged.internal import abridged
+from jagged._containers.printing import abridged
 from jagged.pickling import PickledByName
 from optim import SparseGradient
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from jagged._storage.files import FilePath
 from jagged.backend.devices import CPU, get_device
-from jagged.internal import FilePath
 from optim import Optimizer
 from tbe._checkpoint.collection import read, read_arrays
 from tbe._checkpoint.folder import load_whole

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import overload
 
 from jagged import JaggedTensor, KeyedTensor
+from jagged._arguments import ArrayLike
+from jagged._containers.view import BatchLike
 from jagged.backend.devices import follows_data
 from jagged.backend.dtypes import Array
-from jagged.internal import ArrayLike, BatchLike
 from tbe._collections.base import Collection
 
 

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jagged import Encoder, IdMap
+from jagged._arguments import ArrayLike, as_array
+from jagged._storage.blocks import host_blocks
 from jagged.backend.devices import CPU, Device, follows_data, get_device
 from jagged.backend.dtypes import FLOAT32, Array, row_dtype_name
 from jagged.backend.runtime.memory import require_memory
-from jagged.internal import ArrayLike, as_array, host_blocks
 from tbe._collections import lookups
 from tbe._collections.base import Collection
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection

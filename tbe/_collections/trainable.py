@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from numpy.typing import DTypeLike
 
 from jagged import Encoder
+from jagged._arguments import ArrayLike
+from jagged._containers.view import BatchLike
 from jagged.backend.devices import CPU, Device, follows_data, get_device
 from jagged.backend.dtypes import ROW_ITEMSIZES, Array
 from jagged.backend.runtime.memory import require_memory
-from jagged.internal import ArrayLike, BatchLike
 from optim import SGD, Optimizer, SparseGradient
 from tbe._collections import lookups
 from tbe._collections.base import Collection

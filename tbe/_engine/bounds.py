@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jagged._containers.view import BatchView, view_of
+from jagged._ops.faults import raise_fault
 from jagged.backend.caller import warn
 from jagged.backend.devices import CPU, device_of, to_host
 from jagged.backend.dtypes import Array
 from jagged.backend.runtime.device import after_next_read
 from jagged.backend.runtime.locks import ProcessLock
-from jagged.internal import BatchView, raise_fault, view_of
 from tbe._engine.calls import Call
 from tbe._tables.schema import Schema
 from tbe._tables.store import BoundsCheck

@@ -8,18 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from jagged._arguments import ArrayLike, as_array
+from jagged._containers.view import BatchLike, BatchView, as_batch, key_offsets, trusted_batch, view_of
 from jagged.backend.devices import CPU, Device, device_of, to_host
 from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH, Array, is_real, is_row_dtype
-from jagged.internal import (
-    ArrayLike,
-    BatchLike,
-    BatchView,
-    as_array,
-    as_batch,
-    key_offsets,
-    trusted_batch,
-    view_of,
-)
 from tbe._engine.sharing import Sharing, share
 from tbe._tables.fields import BAD_BATCH, Bags
 from tbe._tables.plan import Layout, Plan

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from jagged import Encoder
+from jagged._arguments import ArrayLike, as_array, checked_integer
+from jagged._storage.blocks import copy_rows
 from jagged.backend.devices import CPU, to_host
 from jagged.backend.dtypes import INT64, ROW_ITEMSIZES, Array
 from jagged.backend.runtime.commit import Commit
 from jagged.backend.runtime.memory import require_memory
-from jagged.internal import ArrayLike, as_array, checked_integer, copy_rows
 from optim import PER_ELEMENT, Optimizer
-from optim.internal import overwriting
+from optim._compiler.tracing import overwriting
 from tbe._engine.engine import Engine, Snapshot
 from tbe._tables.encoders import check_encoder, check_successor
 from tbe._tables.initial import fill, fresh_rows, starts_at_zero, without_spent_init

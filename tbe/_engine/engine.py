@@ -9,15 +9,18 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from jagged import JaggedTensor, KeyedTensor
+from jagged._containers.keyed_tensor import trusted_keyed_tensor
+from jagged._containers.view import BatchLike, key_offsets, trusted_jagged_tensor, view_of
 from jagged.backend.caller import warn
 from jagged.backend.devices import CPU, Device, move
 from jagged.backend.dtypes import FLOAT32, Array, dtype_named
 from jagged.backend.runtime.commit import Commit
 from jagged.backend.runtime.device import NO_CONTEXT
 from jagged.backend.runtime.locks import WriteLock
-from jagged.internal import BatchLike, key_offsets, trusted_jagged_tensor, trusted_keyed_tensor, view_of
 from optim import SparseGradient
-from optim.internal import check_fits, describe_table, overwriting, row_step, trace, trusted_gradient
+from optim._compiler.fusion import describe_table, row_step
+from optim._compiler.tracing import overwriting, trace
+from optim._sparse_gradient import check_fits, trusted_gradient
 from tbe._engine import per_id, sharing
 from tbe._engine.bounds import Bounds
 from tbe._engine.calls import (

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from jagged._containers.view import key_offsets
 from jagged.backend import rows
 from jagged.backend.compiler.emitter import Buffer, Emitter, Vector
 from jagged.backend.compiler.primitives import primitive
@@ -12,7 +13,6 @@ from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import ItemKernel, item_kernel
 from jagged.backend.rows import RowShape
-from jagged.internal import key_offsets
 from tbe._engine.calls import Call
 from tbe._tables.fields import (
     ADDRESS,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jagged._containers.view import BatchView
 from jagged.backend import rows
 from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.devices import CPU, move
@@ -17,7 +18,6 @@ from jagged.backend.dtypes import FLOAT32, INT64, MAX_BATCH, Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, item_kernel
 from jagged.backend.rows import RowShape
-from jagged.internal import BatchView
 from tbe._tables.fields import BAGS, FIRST_BAG, START, STRIDE
 from tbe._tables.plan import Layout, Plan
 

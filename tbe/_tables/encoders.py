@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from jagged import Encoder, Hasher, IdMap, Vocabulary
+from jagged._ids.embedded import moved_ids
 from jagged.backend.caller import warn
-from jagged.internal import moved_ids
 from tbe._tables.schema import listed
 from tbe._tables.table import Table
 

@@ -14,7 +14,9 @@ from jagged.backend.formats import Dense, Format
 from jagged.backend.rows import RowShape
 from jagged.backend.runtime.commit import Commit
 from jagged.backend.runtime.memory import CACHE_LINE
-from optim.internal import STATE, Program, RowStep, Target, Written, describe_table, row_step, spans_of
+from optim._compiler.fusion import STATE, RowStep, describe_table, row_step
+from optim._compiler.tracing import Program
+from optim._step import Target, Written, spans_of
 from tbe._tables.fields import FIRST_BAG, Bags
 from tbe._tables.initial import table_seed
 from tbe._tables.schema import Schema

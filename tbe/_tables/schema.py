@@ -4,7 +4,7 @@ import collections
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from jagged.internal import abridged
+from jagged._containers.printing import abridged
 from tbe._tables.table import Pooling, Table, repeats
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jagged import Encoder
+from jagged._storage.blocks import copy_rows
 from jagged.backend.devices import CPU, Device, device_of
 from jagged.backend.dtypes import Array, row_dtype_name
-from jagged.internal import copy_rows
 from optim import Optimizer
-from optim.internal import zero_state
+from optim._compiler.state import zero_state
 from tbe._tables.initial import starts_at_zero
 from tbe._tables.quantized import Quantized
 from tbe._tables.table import Table, checked_bool

@@ -9,9 +9,10 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jagged._arguments import ArrayLike, checked_integer
+from jagged._containers.printing import abridged
 from jagged.backend.devices import CPU, Device, device_of, native
 from jagged.backend.dtypes import MAX_DIM, is_real, row_dtype_name
-from jagged.internal import ArrayLike, abridged, checked_integer
 from jagged.pickling import PickledByName
 from optim import Optimizer
 

@@ -14,7 +14,7 @@ from jagged.backend.kernels import DirectKernel, claim, inline
 from jagged.backend.rows import Row
 from jagged.backend.runtime import threads
 from jagged.backend.runtime.commit import Commit
-from optim import internal as rules
+from optim._compiler import fusion as rules
 from tbe._tables.plan import Plan, Step
 from tbe.cpu.forward import ids_ahead
 from tbe.cpu.group import Runs

@@ -15,7 +15,7 @@ from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, inline, item_kernel
 from jagged.backend.rows import Row
 from jagged.backend.runtime.commit import Commit
-from optim import internal as rules
+from optim._compiler import fusion as rules
 from tbe._tables.fields import BAD_BATCH, BAD_OFFSETS, Bags
 from tbe._tables.plan import Plan, Step
 from tbe.cuda.forward import rows_in_flight

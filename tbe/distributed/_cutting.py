@@ -4,10 +4,11 @@ import itertools
 
 import numpy as np
 
+from jagged._containers.view import BatchView
+from jagged._ops.bucketize import block_of
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import INT32, INT64
 from jagged.backend.kernels import inline, item_kernel
-from jagged.internal import BatchView, block_of
 from tbe.distributed._routes import Routes
 
 _FEW = 3  # row shards; up to here a pass for each is quicker than finding each id's shard

@@ -1,7 +1,7 @@
 """Which ways of cutting a table give the results of the whole table."""
 
 from optim import Optimizer
-from optim.internal import trace
+from optim._compiler.tracing import trace
 from tbe._tables.table import Table
 
 

@@ -7,9 +7,11 @@ from functools import partial
 import numpy as np
 
 from jagged import KeyedJaggedTensor
+from jagged._containers.keyed_jagged_tensor import expanded_size
+from jagged._containers.printing import printable
+from jagged._containers.view import BatchLike, as_batch, trusted_batch, view_of
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH
-from jagged.internal import BatchLike, as_batch, expanded_size, printable, trusted_batch, view_of
 from tbe._engine.bounds import describe_bad_id
 from tbe._engine.calls import kernel_arrays
 from tbe._tables.store import BoundsCheck

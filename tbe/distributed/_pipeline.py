@@ -9,14 +9,15 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from jagged import KeyedJaggedTensor, KeyedTensor
+from jagged._containers.keyed_tensor import trusted_keyed_tensor
+from jagged._containers.view import BatchLike
 from jagged.backend.caller import warn
 from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import FLOAT32, ROW_ITEMSIZES, Array, dtype_named
 from jagged.backend.runtime.commit import Commit
-from jagged.internal import BatchLike, trusted_keyed_tensor
 from jagged.pickling import blank
 from optim import SparseGradient
-from optim.internal import trace
+from optim._compiler.tracing import trace
 from tbe._collections.gradients import Gradients
 from tbe._engine.calls import GradientLike, checked_limit, flat_gradient, outputs_named, require_finite
 from tbe._engine.engine import Engine

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from numpy.typing import DTypeLike
 
+from jagged._arguments import checked_integer
+from jagged._containers.printing import printable
 from jagged.backend.dtypes import ROW_ITEMSIZES, row_dtype_name
 from jagged.backend.runtime.memory import format_bytes
-from jagged.internal import checked_integer, printable
 from jagged.pickling import PickledByName
 from optim import SGD, Optimizer
-from optim.internal import is_built_in
+from optim._compiler.tracing import is_built_in
 from tbe._tables.schema import checked_tables, listed
 from tbe._tables.shard import KINDS, Kind, Shard
 from tbe._tables.table import Table, check_optimizer

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jagged._arguments import as_array
 from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import ROW_ITEMSIZES
 from jagged.backend.runtime.memory import available_memory
-from jagged.internal import as_array
 from optim import Optimizer
-from optim.internal import settings_of
+from optim._optimizer import settings_of
 from tbe._tables.initial import starts_at_zero
 from tbe._tables.shard import Kind
 from tbe._tables.table import Table

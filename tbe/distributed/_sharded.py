@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec, TypeVar
 from numpy.typing import DTypeLike
 
 from jagged import KeyedTensor
+from jagged._containers.view import BatchLike
+from jagged._storage.files import FilePath
 from jagged.backend.devices import Device, follows_data, get_device
 from jagged.backend.dtypes import Array, dtype_named
-from jagged.internal import BatchLike, FilePath
 from optim import Optimizer, SparseGradient
 from tbe._checkpoint.description import Description
 from tbe._checkpoint.folder import Checkpoint, Save, retrying

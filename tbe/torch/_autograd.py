@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from jagged import KeyedJaggedTensor
-from jagged.internal import trusted_keyed_tensor
+from jagged._containers.keyed_tensor import trusted_keyed_tensor
 from tbe._collections.loading import AnyCollection
 from tbe._collections.trainable import Trainable
 from tbe._engine.calls import GradientLike

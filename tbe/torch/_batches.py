@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, TypeAlias
 from torch import Tensor, strided
 
 from jagged import JaggedTensor, KeyedJaggedTensor
+from jagged._arguments import ArrayLike
+from jagged._containers.view import as_batch, from_torchrec
 from jagged.backend.dtypes import Array
-from jagged.internal import ArrayLike, as_batch, from_torchrec
 from tbe.torch._tensors import array_on, home_of, to_array
 
 if TYPE_CHECKING:

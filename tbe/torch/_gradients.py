@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagged._containers.view import BatchLike
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, INT64, Array
-from jagged.internal import BatchLike
 from optim import SparseGradient
-from optim.internal import trusted_gradient
+from optim._sparse_gradient import trusted_gradient
 from tbe._engine.calls import GradientLike
 from tbe._engine.engine import Engine
 from tbe.torch._internals import mark_coalesced, rows_and_values

@@ -7,9 +7,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from jagged._containers.view import view_of
 from jagged.backend.caller import warn
 from jagged.backend.dtypes import dtype_named
-from jagged.internal import view_of
 from jagged.pickling import PickledByName
 from tbe._collections.loading import AnyCollection
 from tbe._collections.quantized import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection

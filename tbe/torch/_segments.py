@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 import jagged
+from jagged._arguments import ArrayLike
 from jagged.backend.dtypes import Array
-from jagged.internal import ArrayLike
 from tbe.torch._tensors import home_of, on_torch_stream, to_array, to_tensor
 
 Offsets: TypeAlias = Tensor | ArrayLike

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from optim import Optimizer
-from optim.internal import settings_of
+from optim._optimizer import settings_of
 
 Group = dict[str, object]
 

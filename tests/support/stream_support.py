@@ -5,7 +5,7 @@ from support import on
 from table_support import normal, snapshot
 
 from jagged import Hasher, IdMap, Vocabulary
-from jagged.internal import encoder_tensors
+from jagged._ids.embedded import encoder_tensors
 from optim import Adam, RowwiseAdagrad
 from tbe import EmbeddingBagCollection, Table
 

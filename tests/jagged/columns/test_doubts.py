@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse
 
 from jagged import Hasher, KeyedJaggedTensor, hash_ids
-from jagged.internal import as_batch
+from jagged._containers.view import as_batch
 
 pa, csv, pd, pl = map(pytest.importorskip, ["pyarrow", "pyarrow.csv", "pandas", "polars"])
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

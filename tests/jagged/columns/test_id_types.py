@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 from jagged import Hasher, KeyedJaggedTensor, Vocabulary, hash_ids
+from jagged._columns.frames import frame_columns
 from jagged._columns.sources import read_column
-from jagged.internal import frame_columns
 
 pa, pq, csv, pd, pl, ak = map(
     pytest.importorskip, ["pyarrow", "pyarrow.parquet", "pyarrow.csv", "pandas", "polars", "awkward"]

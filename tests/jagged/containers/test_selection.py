@@ -11,8 +11,9 @@ from jagged_support import assert_holds, expanded_bags, random_bags, random_batc
 from support import host, on
 
 from jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, reference
+from jagged._containers.keyed_jagged_tensor import expanded_size
+from jagged._containers.view import as_batch, key_offsets, view_of
 from jagged.backend.devices import get_device
-from jagged.internal import as_batch, expanded_size, key_offsets, view_of
 
 
 def one_key(rng, device, count):

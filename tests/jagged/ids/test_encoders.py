@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from support import host, on
 
 from jagged import Hasher, IdMap, KeyedJaggedTensor, Vocabulary, hash_ids
-from jagged.internal import encoder_tensors, namespaced, open_tensors, restore_encoder, write_tensors
+from jagged._ids.embedded import encoder_tensors, restore_encoder
+from jagged._storage.tensor_file import namespaced, open_tensors, write_tensors
 
 FILES = Path(__file__).parents[2] / "data"
 WORDS = ["pear", "naïve", "", "pear", "a\0b", "a much longer id than eight bytes", "\udce9"]

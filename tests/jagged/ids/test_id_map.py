@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from support import host, on
 
 from jagged import IdMap
-from jagged.internal import ADMITTING, encoder_tensors, prepare_admission
+from jagged._ids.embedded import encoder_tensors
+from jagged._ids.id_map import ADMITTING, prepare_admission
 
 SPELLINGS = {
     "int": lambda n: n - 5,

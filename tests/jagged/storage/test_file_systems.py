@@ -8,7 +8,7 @@ import os
 import numpy as np
 import pytest
 
-from jagged.internal import open_tensors, write_tensors
+from jagged._storage.tensor_file import open_tensors, write_tensors
 
 SPARSE = np.zeros((1000, 1000), "f4")
 SPARSE[[3, 700]] = 1

@@ -10,8 +10,9 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 from support import host, on
 
+from jagged._storage.blocks import copy_rows
+from jagged._storage.tensor_file import TensorFile, namespaced, open_tensors, write_tensors
 from jagged.backend.devices import get_device
-from jagged.internal import TensorFile, copy_rows, namespaced, open_tensors, write_tensors
 
 ABOUT = {"format": "test", "version": "2"}
 DTYPES = [

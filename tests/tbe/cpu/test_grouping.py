@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from table_support import check_gradients, check_update, keyed, normal, output_width, random_table, snapshot
 
 from jagged import KeyedJaggedTensor
+from jagged._containers.view import trusted_batch
 from jagged.backend.devices import CPU
-from jagged.internal import trusted_batch
 from optim import SGD
 from tbe import EmbeddingBagCollection, Table
 from tbe._engine.calls import prepare
