@@ -7,12 +7,12 @@ array is NumPy's on the CPU, and CuPy's on a GPU.
 """
 
 from jagged import pickling as pickling
+from jagged import reference as reference
 from jagged._containers.jagged_tensor import JaggedTensor
 from jagged._containers.keyed_jagged_tensor import KeyedJaggedTensor
 from jagged._containers.keyed_tensor import KeyedTensor
 from jagged._ids.encoder import Encoder
 from jagged._ids.hasher import Hasher
-from jagged._ids.hashing import hash_ids
 from jagged._ids.id_map import IdMap
 from jagged._ids.vocabulary import Vocabulary
 from jagged._models.history import History
@@ -54,7 +54,6 @@ __all__ = [
     "dense_to_jagged",
     "dense_to_jagged_backward",
     "get_num_threads",
-    "hash_ids",
     "jagged_index_select",
     "jagged_index_select_backward",
     "jagged_to_padded_dense",
