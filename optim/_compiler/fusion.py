@@ -32,7 +32,7 @@ def describe_table(
     return [device.address(weights), len(weights), seed, origin[1], *map(device.address, state)]
 
 
-class RowStep(NamedTuple):
+class RuleSpec(NamedTuple):
     """Everything that the code for stepping a row depends on."""
 
     shape: RowShape
@@ -40,7 +40,7 @@ class RowStep(NamedTuple):
     state: Dense  # the format of per-element state
     stochastic: bool
     program: Program
-    preloaded: bool  # whether `load_step` reads the row and its state into registers
+    preloaded: bool  # whether `load_row_and_state` reads the row and its state into registers
 
 
 def _truth(compare: Callable[..., Any]) -> Callable[..., Any]:
@@ -108,46 +108,46 @@ def _rounding_noise(m: Emitter, table: Pointer, row: Vector, step: Vector) -> Ca
     return noise
 
 
-def _places(how: RowStep, table: Pointer, row: Vector) -> list[tuple[Vector, int]]:
+def _places(spec: RuleSpec, table: Pointer, row: Vector) -> list[tuple[Vector, int]]:
     """The address and size of the row, then of each piece of its state."""
-    dim = how.shape.dim
-    sizes = [how.weights.row_bytes(dim), *(4 * dim if wide else 4 for wide in how.program.per_element)]
+    dim = spec.shape.dim
+    sizes = [spec.weights.row_bytes(dim), *(4 * dim if wide else 4 for wide in spec.program.per_element)]
     fields = [ADDRESS, *range(STATE, STATE + len(sizes) - 1)]
     return [(table[field] + row * size, size) for field, size in zip(fields, sizes)]
 
 
 @primitive()
-def prefetch_step(m: Emitter, how: RowStep, /, table: Pointer, row: Vector) -> None:
-    """Start loading all that `step_row` will touch. On CUDA it does nothing."""
-    for address, size in _places(how, table, row):
+def prefetch_row_and_state(m: Emitter, spec: RuleSpec, /, table: Pointer, row: Vector) -> None:
+    """Start loading all that `apply_rule` will touch. On CUDA it does nothing."""
+    for address, size in _places(spec, table, row):
         rows.prefetch_span(m, size, address)
 
 
-def _readers(m: Emitter, how: RowStep, addresses: list[Vector]) -> list[Callable[[Piece], Vector]]:
+def _readers(m: Emitter, spec: RuleSpec, addresses: list[Vector]) -> list[Callable[[Piece], Vector]]:
     """For the row, then each piece of its state. Per-row state is the same in every piece."""
-    readers = [how.weights.reader(m, addresses[0])]
-    for address, wide in zip(addresses[1:], how.program.per_element):
+    readers = [spec.weights.reader(m, addresses[0])]
+    for address, wide in zip(addresses[1:], spec.program.per_element):
         per_row = functools.partial(lambda at, piece: m.load(at, np.float32, 1, 4), address)
-        readers.append(how.state.reader(m, address) if wide else per_row)
+        readers.append(spec.state.reader(m, address) if wide else per_row)
     return readers
 
 
 @primitive(ROW)
-def load_step(m: Emitter, how: RowStep, /, table: Pointer, row: Vector) -> Buffer:
-    """The row and its state, if `how.preloaded`. Called first, these loads overlap with the gradients'."""
-    shape, wide = how.shape, (True, *how.program.per_element)
-    loaded = m.buffer(shape.share * len(wide) if how.preloaded else 1)
-    readers = _readers(m, how, [address for address, _ in _places(how, table, row)])
-    for i, read in enumerate(readers if how.preloaded else ()):
+def load_row_and_state(m: Emitter, spec: RuleSpec, /, table: Pointer, row: Vector) -> Buffer:
+    """The row and its state, if `spec.preloaded`. Called first, these loads overlap with the gradients'."""
+    shape, wide = spec.shape, (True, *spec.program.per_element)
+    loaded = m.buffer(shape.share * len(wide) if spec.preloaded else 1)
+    readers = _readers(m, spec, [address for address, _ in _places(spec, table, row)])
+    for i, read in enumerate(readers if spec.preloaded else ()):
         for piece in shape.pieces(m) if wide[i] else [_PER_ROW]:
             m.write(loaded, i * shape.share + piece.slot, read(piece))
     return loaded
 
 
 @primitive()
-def step_row(
+def apply_rule(
     m: Emitter,
-    how: RowStep,
+    spec: RuleSpec,
     /,
     gradient: Buffer,
     loaded: Buffer,
@@ -156,21 +156,21 @@ def step_row(
     step: Vector,
     numbers: list[Vector],
 ) -> None:
-    """Apply the rule to one row and its state. `loaded` comes from `load_step`.
+    """Apply the rule to one row and its state. `loaded` comes from `load_row_and_state`.
 
     Each level of sums takes one pass over the row, and a last pass stores. Passes recompute the
     elements they need, so a row of any width needs no scratch; LLVM merges the repeats.
     """
-    shape, nodes = how.shape, how.program.nodes
-    is_row, depth = _schedule(how.program)
-    addresses = [address for address, _ in _places(how, table, row)]
-    readers = _readers(m, how, addresses)
+    shape, nodes = spec.shape, spec.program.nodes
+    is_row, depth = _schedule(spec.program)
+    addresses = [address for address, _ in _places(spec, table, row)]
+    readers = _readers(m, spec, addresses)
 
     def read(number: int, piece: Piece) -> Vector:
         if number == 1:
             return m.read(gradient, piece.slot, piece.width)
         place = max(number - 1, 0)
-        if how.preloaded:
+        if spec.preloaded:
             return m.read(loaded, place * shape.share + piece.slot, piece.width)
         return readers[place](piece)
 
@@ -202,34 +202,34 @@ def step_row(
             if depth[node] == level and not is_row[node]:
                 evaluate(node, per_row)
 
-    if shape.lanes > 1 and (not all(how.program.per_element) or shape.dim < shape.lanes * shape.width):
+    if shape.lanes > 1 and (not all(spec.program.per_element) or shape.dim < shape.lanes * shape.width):
         m.synchronize(shape.lanes)  # lanes have read values that others are about to write
-    outputs = list(zip(how.program.outputs, addresses, (True, *how.program.per_element)))
-    noise = _rounding_noise(m, table, row, step) if how.stochastic else lambda piece: None
+    outputs = list(zip(spec.program.outputs, addresses, (True, *spec.program.per_element)))
+    noise = _rounding_noise(m, table, row, step) if spec.stochastic else lambda piece: None
     for piece in shape.pieces(m):
         known = dict(per_row)
         (value, address), *state = [(evaluate(n, known, piece), at) for n, at, wide in outputs if wide]
-        how.weights.store(m, address, piece, value, noise(piece))
+        spec.weights.store(m, address, piece, value, noise(piece))
         for value, address in state:
-            how.state.store(m, address, piece, value)
+            spec.state.store(m, address, piece, value)
 
-    if not all(how.program.per_element):
+    if not all(spec.program.per_element):
         for _ in m.when(m.lane(shape.lanes) == 0) if shape.lanes > 1 else [None]:
             for node, address, wide in outputs:
                 if not wide:
                     m.store(address, per_row[node], 4)
 
 
-def row_step(
+def rule_spec(
     device: Device, weights: list[Array], state: list[Array], stochastic: bool, program: Program
-) -> RowStep:
+) -> RuleSpec:
     """How to step rows of any of `weights`, which share a dim and a dtype."""
     dim, dtype = weights[0].shape[1], weights[0].dtype
     if [array.ndim == 2 for array in state] != list(program.per_element) * len(weights):
         raise ValueError("the optimizer's `state` is no longer what it was when the table's state was made")
     state = [array for array in state if array.ndim == 2]
     shape = RowShape.on(device.name, dim, dtype.itemsize)
-    return RowStep(
+    return RuleSpec(
         shape,
         Dense.on(device.name, dtype.name, dim * dtype.itemsize, *map(device.address, weights)),
         Dense.on(device.name, "float32", dim * 4, *map(device.address, state)),
@@ -237,3 +237,10 @@ def row_step(
         program,
         device.name == "cuda" and shape.share * (1 + sum(program.per_element)) <= _MOST_PRELOADED,
     )
+
+
+RowStep = RuleSpec
+row_step = rule_spec
+step_row = apply_rule
+load_step = load_row_and_state
+prefetch_step = prefetch_row_and_state
