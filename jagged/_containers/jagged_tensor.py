@@ -21,6 +21,7 @@ from jagged._arguments import (
 )
 from jagged._containers import html, printing
 from jagged._containers.container import Container, as_bags, as_lists, blanked, checked
+from jagged._containers.marks import Mark
 from jagged._ops import faults, padding, rearrange, select
 from jagged._ops.layout import Bags, offsets_from_lengths
 from jagged.backend.devices import CPU, common_device, device_of, follows_data
@@ -36,6 +37,8 @@ class JaggedTensor(Container):
     JaggedTensor([[3, 7], [], [5]], dtype=int64, device='cpu')
     """
 
+    _mark: Mark | None = None  # set if the values are rows that an encoder gave
+
     def __init__(
         self,
         values: ArrayLike,
@@ -46,8 +49,9 @@ class JaggedTensor(Container):
         self._hold(checked(as_bags(values, weights, lengths, offsets)))
 
     @classmethod
-    def _of(cls, bags: Bags) -> Self:
+    def _of(cls, bags: Bags, mark: Mark | None = None) -> Self:
         self = cls.__new__(cls)
+        self._mark = mark
         self._hold(bags)
         return self
 
@@ -175,13 +179,17 @@ class JaggedTensor(Container):
         """
         count, size = len(self), as_size_or_none(selected_lengths_sum, "selected_lengths_sum")
         indices = select.as_samples(select.as_positions(indices, count), count, self._device)
-        return self._of(select.select(self._with_offsets().without_lengths(), 1, count, indices, size))
+        return self._of(
+            select.select(self._with_offsets().without_lengths(), 1, count, indices, size), self._mark
+        )
 
     @follows_data
     def keep_last(self, n: int, kept_lengths_sum: int | None = None) -> Self:
         """The last `n` values of each bag. With the result's number of values, no device is read."""
         size = as_size_or_none(kept_lengths_sum, "kept_lengths_sum")
-        return self._of(rearrange.keep_last(self._complete(), [(len(self), checked_integer(n, "n"))], size))
+        return self._of(
+            rearrange.keep_last(self._complete(), [(len(self), checked_integer(n, "n"))], size), self._mark
+        )
 
     @follows_data
     def to_lists(self) -> list[list[Any]]:
@@ -197,9 +205,9 @@ class JaggedTensor(Container):
         return printing.jagged_tensor(self._with_offsets())
 
 
-def jagged_tensor_of(bags: Bags) -> JaggedTensor:
+def jagged_tensor_of(bags: Bags, mark: Mark | None = None) -> JaggedTensor:
     """No checks and no copies."""
-    return JaggedTensor._of(bags)
+    return JaggedTensor._of(bags, mark)
 
 
 def _end_to_end(bags: Sequence[Bag], name: str) -> Array:

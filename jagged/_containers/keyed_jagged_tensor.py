@@ -14,6 +14,7 @@ from jagged._containers.container import Container, as_bags, as_lists, bags_of, 
 from jagged._containers.convert import Encoders, Weights
 from jagged._containers.jagged_tensor import JaggedTensor, jagged_tensor_of
 from jagged._containers.key_layout import KeyLayout, layout_from, layout_state, look_up
+from jagged._containers.marks import Mark, joined_marks
 from jagged._containers.state import State
 from jagged._ops import inverse, select
 from jagged._ops.layout import Bags
@@ -43,6 +44,7 @@ class KeyedJaggedTensor(Container):
     """
 
     _layout = KeyLayout((), (), 0)
+    _marks: dict[str, Mark] = {}  # noqa: RUF012  # for the keys that hold encoded rows; never changed in place
 
     def __init__(
         self,
@@ -74,6 +76,20 @@ class KeyedJaggedTensor(Container):
         self._layout = layout
         self._hold(bags)
         return self
+
+    def _like(self, layout: KeyLayout, bags: Bags) -> Self:
+        """A batch made from this one, whose keys keep their marks."""
+        batch = self._of(layout, bags)
+        if self._marks:
+            batch._marks = {key: self._marks[key] for key in layout.keys if key in self._marks}
+        return batch
+
+    @classmethod
+    def _from_reader(cls, arguments: dict[str, Any]) -> Self:
+        marks = arguments.pop("marks")
+        batch = cls(**arguments)
+        batch._marks = marks
+        return batch
 
     @classmethod
     def from_lists(cls, data: lists.BagsByKey, weights: lists.BagsByKey | None = None) -> Self:
@@ -112,7 +128,9 @@ class KeyedJaggedTensor(Container):
             if not isinstance(tensor, JaggedTensor):
                 raise TypeError(f"key {key!r} must hold a JaggedTensor, got {type(tensor).__name__}")
         parts = [bags_of(tensor) for tensor in jt_dict.values()]
-        return cls._of(*by_key.from_parts(as_keys(jt_dict), parts)) if parts else cls([], []).sync()
+        batch = cls._of(*by_key.from_parts(as_keys(jt_dict), parts)) if parts else cls([], []).sync()
+        batch._marks = joined_marks((key, tensor._mark) for key, tensor in jt_dict.items())
+        return batch
 
     @classmethod
     @follows_data
@@ -196,7 +214,9 @@ class KeyedJaggedTensor(Container):
         if not isinstance(key, str):
             return self.index_select(select.subscript(key, self.stride(), "a key"))
         k = look_up(key, self._layout.positions)
-        return jagged_tensor_of(by_key.views(self.sync()._layout, self._with_lengths(), k, k + 1))
+        return jagged_tensor_of(
+            by_key.views(self.sync()._layout, self._with_lengths(), k, k + 1), self._marks.get(key)
+        )
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and key in self._layout.positions
@@ -205,7 +225,8 @@ class KeyedJaggedTensor(Container):
         """`{key: self[key]}`."""
         layout, bags = self.sync()._layout, self._with_lengths()
         return {
-            key: jagged_tensor_of(by_key.views(layout, bags, k, k + 1)) for k, key in enumerate(layout.keys)
+            key: jagged_tensor_of(by_key.views(layout, bags, k, k + 1), self._marks.get(key))
+            for k, key in enumerate(layout.keys)
         }
 
     @follows_data
@@ -224,14 +245,14 @@ class KeyedJaggedTensor(Container):
         rows = by_key.as_rows(indices, count)
         if size is None and self._device is not CPU and sorted(rows) != list(range(count)):
             self.sync()
-        return self._of(*by_key.permute(self._layout, self._complete(), rows, size))
+        return self._like(*by_key.permute(self._layout, self._complete(), rows, size))
 
     def split(self, segments: Iterable[int]) -> list[Self]:
         """Views of consecutive keys, `segments[i]` of them in part i."""
         if len(cuts := by_key.as_cuts(segments, len(self._layout.keys))) == 1:
             return [self]
         layout, bags = self.sync()._layout, self._with_lengths()
-        return [self._of(layout.pick(range(*cut)), by_key.views(layout, bags, *cut)) for cut in cuts]
+        return [self._like(layout.pick(range(*cut)), by_key.views(layout, bags, *cut)) for cut in cuts]
 
     @staticmethod
     def concat(kjt_list: Iterable["KeyedJaggedTensor"]) -> "KeyedJaggedTensor":
@@ -251,7 +272,7 @@ class KeyedJaggedTensor(Container):
             weights = by_key.merged_weights(self.sync()._layout, self._with_lengths(), weights)
         elif weights is not None:
             weights = by_key.all_weights(self._bags, weights)
-        return self._of(self._layout, self._bags._replace(weights=weights))
+        return self._like(self._layout, self._bags._replace(weights=weights))
 
     # By sample
 
@@ -273,7 +294,7 @@ class KeyedJaggedTensor(Container):
         size = as_size_or_none(selected_lengths_sum, "selected_lengths_sum")
         if is_permutation and size is None:
             size = expanded_size(self)
-        return self._of(*by_sample.index_select(*records_of(self), indices, size, is_permutation))
+        return self._like(*by_sample.index_select(*records_of(self), indices, size, is_permutation))
 
     @follows_data
     def batches(
@@ -301,7 +322,7 @@ class KeyedJaggedTensor(Container):
     def keep_last(self, n: int | Mapping[str, int], kept_lengths_sum: int | None = None) -> Self:
         """The last `n` values of each bag. A dict gives `n` by key, and leaves other keys whole."""
         size = as_size_or_none(kept_lengths_sum, "kept_lengths_sum")
-        return self._of(*by_sample.keep_last(self._layout, self._complete(), n, size))
+        return self._like(*by_sample.keep_last(self._layout, self._complete(), n, size))
 
     @follows_data
     def expand(self, expanded_lengths_sum: int | None = None) -> Self:
@@ -311,7 +332,7 @@ class KeyedJaggedTensor(Container):
         size = as_size_or_none(expanded_lengths_sum, "expanded_lengths_sum")
         if size is None and self._device is not CPU:
             size = expanded_size(self)
-        return self._of(*by_sample.expand(*records_of(self), size))
+        return self._like(*by_sample.expand(*records_of(self), size))
 
     # Whole batch
 
@@ -326,7 +347,7 @@ class KeyedJaggedTensor(Container):
         if self._device is CPU:
             expanded_size(self)  # learnt here, it spares the device a read
         bags, rows = moved(self._bags, target, self._layout.inverse)
-        return self._of(self._layout if rows is None else self._layout._replace(inverse=rows), bags)
+        return self._like(self._layout if rows is None else self._layout._replace(inverse=rows), bags)
 
     @follows_data
     def unwrap(self, index_dtype: DTypeLike | None = None) -> tuple[Array, Array]:
@@ -351,7 +372,7 @@ class KeyedJaggedTensor(Container):
         cls, table: object, *, weights: Weights | None = None, encoders: Encoders | None = None
     ) -> Self:
         """From an Arrow table, record batch or stream. Otherwise as `from_frame`."""
-        return cls(**convert.from_columns(convert.arrow_columns(table), weights, encoders))
+        return cls._from_reader(convert.from_columns(convert.arrow_columns(table), weights, encoders))
 
     @classmethod
     def from_frame(
@@ -362,7 +383,7 @@ class KeyedJaggedTensor(Container):
         A cell is an id or a list of ids; missing ones are left out. `weights[key]` is a column, or
         the name of one. `encoders[key]`, such as a Vocabulary, maps the key's raw ids to rows.
         """
-        return cls(**convert.from_columns(convert.frame_columns(frame), weights, encoders))
+        return cls._from_reader(convert.from_columns(convert.frame_columns(frame), weights, encoders))
 
     @classmethod
     def from_pairs(
@@ -375,14 +396,14 @@ class KeyedJaggedTensor(Container):
         encoders: Encoders | None = None,
     ) -> Self:
         """From long format: line i adds `ids[key][i]`, with `weights[i]`, to sample `samples[i]`."""
-        return cls(**convert.from_pairs(samples, ids, weights, num_samples, encoders))
+        return cls._from_reader(convert.from_pairs(samples, ids, weights, num_samples, encoders))
 
     @classmethod
     def from_padded(
         cls, arrays: Mapping[str, object], padding_value: float, *, weights: Weights | None = None
     ) -> Self:
         """From `{key: 2-D ids}`, leaving out every cell that equals `padding_value`."""
-        return cls(**convert.from_padded(arrays, padding_value, weights))
+        return cls._from_reader(convert.from_padded(arrays, padding_value, weights))
 
     @classmethod
     def from_scipy(cls, matrices: Mapping[str, object], *, weighted: bool = True) -> Self:
@@ -440,4 +461,6 @@ def _as_batches(given: Iterable[KeyedJaggedTensor]) -> list[KeyedJaggedTensor]:
 
 @follows_data
 def _joined(join: Callable[[list[Keyed]], Keyed], parts: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
-    return parts[0]._of(*join([(part._layout, part._with_lengths()) for part in parts]))
+    batch = parts[0]._of(*join([(part._layout, part._with_lengths()) for part in parts]))
+    batch._marks = joined_marks((key, part._marks.get(key)) for part in parts for key in part._layout.keys)
+    return batch

@@ -100,7 +100,9 @@ def _from_dict(data: dict[str, JaggedTensor | ArrayLike]) -> KeyedJaggedTensor:
             part._replace(weights=device.xp.ones(len(part.values), FLOAT32)) if part.weights is None else part
             for part in parts
         ]
-    return flat(batch_of(*by_key.from_parts(tuple(data), parts)), "a lookup")
+    batch = batch_of(*by_key.from_parts(tuple(data), parts))
+    batch._marks = {key: x._mark for key, x in data.items() if isinstance(x, JaggedTensor) and x._mark}
+    return flat(batch, "a lookup")
 
 
 def _bags_of(key: str, ids: JaggedTensor | ArrayLike, device: Device) -> Bags:

@@ -24,6 +24,7 @@ from jagged._containers.convert.weights import (
     read_weights,
     weight_doubts,
 )
+from jagged._containers.marks import Mark, mark_of_encoder
 from jagged.backend.dtypes import INT64, MAX_BATCH
 
 Arguments = dict[str, Any]
@@ -34,9 +35,26 @@ _NUMBERING = "number the samples from 0, as pandas.factorize or numpy.unique(ret
 
 def from_columns(named: Named, weights: Weights | None, encoders: Encoders | None) -> Arguments:
     """Every column is a key, but for those that `weights` names."""
+    marks = _marks_of(named, encoders)
     if weights is None and (arguments := from_short_lists(named, encoders)):
-        return arguments
-    return assemble(*_read(named, weights, encoders))
+        return arguments | {"marks": marks}
+    return assemble(*_read(named, weights, encoders)) | {"marks": marks}
+
+
+def _marks_of(named: Named, encoders: Encoders | None) -> dict[str, Mark]:
+    """The marks of the columns that hold rows, or will once they are encoded."""
+    marks = {}
+    for key, data in named:
+        mark = getattr(data, "_mark", None) if type(data) is not list and is_bagged(data) else None
+        if isinstance(encoders, Mapping) and key in encoders:
+            if mark is not None:
+                raise ValueError(
+                    f"column {brief(key)} holds rows that were encoded already; encode raw ids only once"
+                )
+            mark = mark_of_encoder(encoders[key])
+        if mark is not None:
+            marks[key] = mark
+    return marks
 
 
 def from_pairs(
@@ -49,6 +67,7 @@ def from_pairs(
     """Line i gives `ids[key][i]` to sample `samples[i]`."""
     owners, count = _sample_numbers(samples, num_samples)
     named = frame_columns(ids)
+    marks = _marks_of(named, encoders)
     if weights is not None and not isinstance(weights, Mapping):
         weights = {name: weights for name, _ in named if not isinstance(weights, str) or name != weights}
     keys, columns, sources, doubts = _read(named, weights, encoders, count)
@@ -69,7 +88,7 @@ def from_pairs(
         if source is not None:
             weight = Column(source.label, aligned(source, column)[picks], lengths=lengths)
         grouped_weights.append(weight)
-    return assemble(keys, grouped, grouped_weights, doubts)
+    return assemble(keys, grouped, grouped_weights, doubts) | {"marks": marks}
 
 
 def from_padded(arrays: Mapping[str, ColumnData], padding_value: float, weights: Weights | None) -> Arguments:
@@ -96,7 +115,9 @@ def from_padded(arrays: Mapping[str, ColumnData], padding_value: float, weights:
         for key, source in weights.items()
         for doubt in order_doubts([(f"array {brief(key)}", arrays[key]), (f"weights[{brief(key)}]", source)])
     ]
-    return assemble(keys, columns, [read_weights(key, arrays, weights) for key in keys], doubts)
+    return assemble(keys, columns, [read_weights(key, arrays, weights) for key in keys], doubts) | {
+        "marks": _marks_of(list(arrays.items()), None)
+    }
 
 
 def assemble(
