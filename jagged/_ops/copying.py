@@ -6,7 +6,7 @@ import numpy as np
 
 from jagged._ops import faults
 from jagged._ops.faults import WRONG_SIZE, report
-from jagged._ops.layout import Bags, offsets_dtype, running_sum
+from jagged._ops.layout import Arrays, offsets_dtype, running_sum
 from jagged.backend.copies import copy_bytes, prefetch_byte
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
@@ -154,8 +154,8 @@ def result_size(device: Device, offsets: Array, fault: Array | None, size: int |
 
 
 def gather(
-    bags: Bags, starts: Array, lengths: Array, fault: Array, size: int | None, hint: str, shuffled: int = 1
-) -> Bags:
+    bags: Arrays, starts: Array, lengths: Array, fault: Array, size: int | None, hint: str, shuffled: int = 1
+) -> Arrays:
     """New bags, each `lengths[i]` of the values and weights from `starts[i]` (int64) on."""
     device = bags.device
     offsets = scan(device, lengths)
@@ -164,4 +164,4 @@ def gather(
     values = copy_runs(device, bags.values, *runs)
     weights = None if bags.weights is None else copy_runs(device, bags.weights, *runs)
     offsets = device.contiguous(offsets, offsets_dtype(lengths.dtype, size))
-    return Bags(device, values, weights, lengths, offsets, faults.settle(device, fault))
+    return Arrays(device, values, weights, lengths, offsets, faults.settle(device, fault))

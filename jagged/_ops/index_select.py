@@ -15,7 +15,7 @@ from jagged._arguments import (
 )
 from jagged._ops import faults, layout
 from jagged._ops.copying import scan
-from jagged._ops.layout import Bags
+from jagged._ops.layout import Arrays
 from jagged._ops.segments import sum_dtype, sum_result
 from jagged._ops.select import as_samples, locate, select
 from jagged.backend.devices import CPU, Device, device_of, follows_data
@@ -81,7 +81,7 @@ def keyed_jagged_index_select(
         weights = place(as_weights(weights, len(values)), device, "weights")
     lengths, offsets = _layout(device, lengths, offsets, len(values))
     keys, stride = _shape(offsets, batch_size)
-    bags = Bags(device, values, weights, lengths, offsets)
+    bags = Arrays(device, values, weights, lengths, offsets)
     chosen = select(bags, keys, stride, as_samples(indices, stride, device), size)
     return chosen.values, layout.lengths_of(chosen), chosen.weights
 
@@ -134,7 +134,7 @@ def keyed_jagged_index_select_backward(
     waits = total is None or device is CPU
     total = layout.count_values(offsets, total)
 
-    starts, chosen, fault = locate(Bags(device, grad, None, lengths, offsets), total, keys, stride, indices)
+    starts, chosen, fault = locate(Arrays(device, grad, None, lengths, offsets), total, keys, stride, indices)
     grad_offsets = scan(device, chosen)
     if waits and (size := faults.read(grad_offsets[-1:], fault)[0]) != len(grad):
         raise ValueError(f"grad has {len(grad)} values, but the selection has {size}")

@@ -15,7 +15,7 @@ from jagged.backend.kernels import inline, item_kernel
 _FEW = 64
 
 
-class Bags(NamedTuple):
+class Arrays(NamedTuple):
     """The arrays of a container, as operations take and return them."""
 
     device: Device
@@ -29,12 +29,15 @@ class Bags(NamedTuple):
     def num_bags(self) -> int:
         return len(offsets_of(self)) - 1 if self.lengths is None else len(self.lengths)
 
-    def without_lengths(self) -> "Bags":
+    def without_lengths(self) -> "Arrays":
         """The same bags by their offsets alone, so that no kernel checks the two against each other."""
-        return Bags(self.device, self.values, self.weights, None, offsets_of(self), self.fault)
+        return Arrays(self.device, self.values, self.weights, None, offsets_of(self), self.fault)
 
 
-def lengths_of(bags: Bags) -> Array:
+Bags = Arrays
+
+
+def lengths_of(bags: Arrays) -> Array:
     """The lengths that `bags` holds, or else those of its offsets."""
     if bags.lengths is not None:
         return bags.lengths
@@ -47,7 +50,7 @@ def _differences(offsets: Array) -> Array:
     return offsets[1:] - offsets[:-1]
 
 
-def offsets_of(bags: Bags) -> Array:
+def offsets_of(bags: Arrays) -> Array:
     """The offsets that `bags` holds, or else those of its lengths."""
     if bags.offsets is not None:
         return bags.offsets

@@ -7,12 +7,14 @@ import numpy as np
 
 from jagged._ops import faults
 from jagged._ops.copying import copy_runs_on_cpu, gather
-from jagged._ops.layout import Bags, lengths_of, offsets_of
+from jagged._ops.layout import Arrays, lengths_of, offsets_of
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.runtime.threads import threads_for
 
 Span = tuple[int, int]
+# An `n` for every bag, in order. Each pair is a number of bags, and the `n` that they share.
+Limits = Sequence[tuple[int, int]]
 
 
 def concatenate(device: Device, arrays: Sequence[Array], name: str) -> Array:
@@ -33,7 +35,7 @@ def concatenate(device: Device, arrays: Sequence[Array], name: str) -> Array:
     return device.xp.concatenate(filled)
 
 
-def join(parts: Sequence[Bags]) -> Bags:
+def join(parts: Sequence[Arrays]) -> Arrays:
     """The bags of all parts, in order."""
     device = parts[0].device
     if any(part.device is not device for part in parts):
@@ -41,7 +43,7 @@ def join(parts: Sequence[Bags]) -> Bags:
     weights = [part.weights for part in parts if part.weights is not None]
     if weights and any(part.weights is None and len(part.values) for part in parts):
         raise ValueError("cannot join tensors with weights and without; give the others weights of 1")
-    return Bags(
+    return Arrays(
         device,
         concatenate(device, [part.values for part in parts], "values"),
         concatenate(device, weights, "weights") if weights else None,
@@ -64,8 +66,8 @@ def _host_pieces(array: np.ndarray, spans: Sequence[Span], size: int) -> np.ndar
 
 
 def reorder(
-    bags: Bags, bag_spans: Sequence[Span], value_spans: Sequence[Span] | None, size: int | None
-) -> Bags:
+    bags: Arrays, bag_spans: Sequence[Span], value_spans: Sequence[Span] | None, size: int | None
+) -> Arrays:
     """Whole ranges of bags in a new order. `value_spans`, where their values lie, is needed on the host."""
     device = bags.device
     lengths = _pieces(device, lengths_of(bags), bag_spans)
@@ -76,17 +78,43 @@ def reorder(
         size = true
         if device is CPU:
             weights = None if bags.weights is None else _host_pieces(bags.weights, value_spans, size)
-            return Bags(device, _host_pieces(bags.values, value_spans, size), weights, lengths, None)
+            return Arrays(device, _host_pieces(bags.values, value_spans, size), weights, lengths, None)
     starts = device.contiguous(_pieces(device, offsets_of(bags), bag_spans), INT64)
     return gather(bags, starts, lengths, faults.new_fault(device, bags.fault), size, "permuted_lengths_sum")
 
 
-def keep_last(bags: Bags, limits: Sequence[tuple[int, int]], size: int | None) -> Bags:
-    """The tail of each bag. `limits` covers the bags in order: how many, and the most that each keeps."""
-    device, lengths, offsets = bags.device, lengths_of(bags), offsets_of(bags)
-    most, ends = int(np.iinfo(lengths.dtype).max), accumulate(count for count, _ in limits)
-    kept = device.xp.concatenate(
-        [device.xp.minimum(lengths[end - count : end], min(n, most)) for end, (count, n) in zip(ends, limits)]
-    )
-    starts = device.contiguous(offsets[1:] - kept, INT64)
-    return gather(bags, starts, kept, faults.new_fault(device, bags.fault), size, "kept_lengths_sum")
+def _limited_lengths(arrays: Arrays, limits: Limits) -> Array:
+    """The length of each bag, or its `n` if that is less."""
+    xp = arrays.device.xp
+    lengths = lengths_of(arrays)
+    largest = int(np.iinfo(lengths.dtype).max)
+    parts = []
+    first = 0
+    for num_bags, n in limits:
+        parts.append(xp.minimum(lengths[first : first + num_bags], min(n, largest)))
+        first += num_bags
+    return xp.concatenate(parts)
+
+
+def _trimmed(arrays: Arrays, starts: Array, lengths: Array, size: int | None) -> Arrays:
+    starts = arrays.device.contiguous(starts, INT64)
+    fault = faults.new_fault(arrays.device, arrays.fault)
+    return gather(arrays, starts, lengths, fault, size, "kept_lengths_sum")
+
+
+def keep_last(arrays: Arrays, limits: Limits, size: int | None) -> Arrays:
+    """The last `n` values of each bag. With `size`, the number of values left, no device is read."""
+    kept = _limited_lengths(arrays, limits)
+    return _trimmed(arrays, offsets_of(arrays)[1:] - kept, kept, size)
+
+
+def drop_first(arrays: Arrays, limits: Limits, size: int | None) -> Arrays:
+    """Each bag without its first `n` values."""
+    dropped = _limited_lengths(arrays, limits)
+    return _trimmed(arrays, offsets_of(arrays)[:-1] + dropped, lengths_of(arrays) - dropped, size)
+
+
+def drop_last(arrays: Arrays, limits: Limits, size: int | None) -> Arrays:
+    """Each bag without its last `n` values."""
+    dropped = _limited_lengths(arrays, limits)
+    return _trimmed(arrays, offsets_of(arrays)[:-1], lengths_of(arrays) - dropped, size)

@@ -8,7 +8,7 @@ import numpy as np
 from jagged._arguments import ArrayLike, as_array, as_integers, place
 from jagged._ops.copying import gather
 from jagged._ops.faults import BAD_SAMPLE, MALFORMED, new_fault, report
-from jagged._ops.layout import Bags, check_agreement, check_offsets
+from jagged._ops.layout import Arrays, check_agreement, check_offsets
 from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import item_kernel, lanes_for
@@ -75,7 +75,7 @@ def as_samples(indices: ArrayLike, stride: int, device: Device) -> Array:
     return place(indices, device, "indices")
 
 
-def locate(bags: Bags, total: int, keys: int, stride: int, indices: Array) -> tuple[Array, Array, Array]:
+def locate(bags: Arrays, total: int, keys: int, stride: int, indices: Array) -> tuple[Array, Array, Array]:
     """The start and length of each selected bag, and a flag. Lengths, if present, are checked too."""
     device, offsets = bags.device, bags.offsets
     assert offsets is not None and len(offsets) == keys * stride + 1
@@ -93,7 +93,7 @@ def locate(bags: Bags, total: int, keys: int, stride: int, indices: Array) -> tu
     return starts, lengths, fault
 
 
-def select(bags: Bags, keys: int, stride: int, indices: Array, size: int | None) -> Bags:
+def select(bags: Arrays, keys: int, stride: int, indices: Array, size: int | None) -> Arrays:
     """Bag (k, j) of the result is bag (k, indices[j]) of `bags`."""
     return gather(
         bags,

@@ -6,12 +6,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jagged._ops import faults
-from jagged._ops.layout import Bags, offsets_of
+from jagged._ops.layout import Arrays, offsets_of
 from jagged.backend.devices import to_host
 from jagged.backend.dtypes import Array
 
 
-def unwrap(bags: Bags, index_dtype: DTypeLike | None, describe: Callable[[int], str]) -> tuple[Array, Array]:
+def unwrap(
+    bags: Arrays, index_dtype: DTypeLike | None, describe: Callable[[int], str]
+) -> tuple[Array, Array]:
     device, values = bags.device, bags.values
     if values.dtype.kind not in "iu":
         raise TypeError(f"unwrap needs integer values, got dtype {values.dtype}")

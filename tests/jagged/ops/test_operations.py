@@ -149,7 +149,8 @@ def test_padding_values_that_fit(device, dtype, value):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "value"), [(np.uint8, -1), (np.int32, 2**31), (np.int64, 0.5), (np.int64, np.nan)]
+    ("dtype", "value"),
+    [(np.uint8, -1), (np.int32, 2**31), (np.int64, 0.5), (np.int64, np.nan), (np.float16, -1e9)],
 )
 def test_padding_values_that_do_not_fit(dtype, value):
     with pytest.raises(ValueError, match="does not fit"):
@@ -260,3 +261,28 @@ def test_a_column_of_polars_or_arrow_is_a_subscript(library, maker):
     column = getattr(pytest.importorskip(library), maker)
     bags = jagged.JaggedTensor.from_dense([[1], [2, 3]])
     assert bags[column([False, True])].to_lists() == bags[column([1])].to_lists() == [[2, 3]]
+
+
+@given(seeds, st.integers(0, 5), st.integers(0, 5), rows, index_dtypes, st.sampled_from([np.int8, complex]))
+def test_padding_on_the_left_mirrors_padding_on_the_right(device, seed, count, length, row, dtype, number):
+    rng = np.random.default_rng(seed)
+    values, lengths = random_bags(rng, count, dtype=number, row=row)
+    offsets = on(device, reference.offsets_from_lengths(lengths), dtype)
+    mirrored = reference.to_padded_dense(values[::-1], lengths[::-1], length, -7)
+    padded = jagged.jagged_to_padded_dense(on(device, values), offsets, length, -7, side="left")
+    same(padded, mirrored[::-1, ::-1])
+    mirrored = reference.to_padded_dense(values[::-1], lengths[::-1], length)
+    padded = jagged.dense_to_jagged_backward(on(device, values), offsets, length, side="left")
+    same(padded, mirrored[::-1, ::-1])
+
+    dense = rng.integers(1, 100, (count, length, *row)).astype(number)
+    expected = reference.dense_to_jagged(dense[::-1, ::-1], lengths[::-1])[::-1]
+    same(jagged.dense_to_jagged(on(device, dense), offsets, side="left"), expected)
+    same(jagged.jagged_to_padded_dense_backward(on(device, dense), offsets, side="left"), expected)
+
+
+def test_side_is_left_or_right():
+    with pytest.raises(ValueError, match="side must be 'left' or 'right', got 'pre'"):
+        jagged.jagged_to_padded_dense([1], [0, 1], side="pre")
+    with pytest.raises(ValueError, match="side must be"):
+        jagged.dense_to_jagged([[1]], [0, 1], side=None)
