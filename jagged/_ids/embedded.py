@@ -33,6 +33,31 @@ def restore_encoder(description: Description, read: Read) -> Encoder:
     return encoder
 
 
+def row_moves(old: Encoder, new: Encoder) -> tuple[np.ndarray, np.ndarray] | None:
+    """The old and the new row of each id that both encoders know. None if every id keeps its row."""
+    if old is new:
+        return None
+    if isinstance(old, Hasher) and isinstance(new, Hasher) and (len(old), old.seed) == (len(new), new.seed):
+        return None
+    if not isinstance(old, Vocabulary | IdMap):
+        raise ValueError(f"{old!r} does not remember its ids, so their rows cannot follow them to {new!r}")
+    with ADMITTING:
+        ids = old._index.ids[: old.num_ids if isinstance(old, IdMap) else None]
+        if not len(ids):
+            return None
+        if not isinstance(new, Vocabulary | IdMap):
+            raise ValueError(f"{new!r} may put several ids in one row, so their rows cannot follow them")
+        try:
+            new_rows = new._find(ids)
+        except TypeError as error:
+            raise ValueError(f"the two encoders hold different kinds of ids: {error}") from None
+    old_rows = np.arange(1, len(ids) + 1, dtype=np.int64)
+    if np.array_equal(old_rows, new_rows):
+        return None
+    known = new_rows > 0
+    return old_rows[known], new_rows[known]
+
+
 def moved_ids(old: Encoder, new: Encoder) -> str:
     """Words for the ids to which `new` gives other rows than `old` does; none if it keeps them all."""
     if old is new:

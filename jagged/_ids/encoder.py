@@ -2,6 +2,7 @@
 
 import abc
 import json
+import secrets
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from jagged.backend.dtypes import Array
 from jagged.pickling import PickledByName
 
 Description: TypeAlias = dict[str, Any]  # JSON
+Mark: TypeAlias = tuple[int, int]  # an encoder's token, and its count of evictions
 
 _VERSION = 2
 
@@ -22,8 +24,23 @@ _VERSION = 2
 class Encoder(PickledByName, abc.ABC):
     """Maps raw ids (integers, text or bytes) to rows: a `Vocabulary`, a `Hasher` or an `IdMap`."""
 
+    __slots__ = ("__dict__", "__weakref__", "_token")
     _FORMAT: ClassVar[str]
     _NOUN: ClassVar[str]
+    _token: int
+
+    def __new__(cls, *arguments: object, **settings: object) -> Self:
+        encoder = super().__new__(cls)
+        encoder._token = secrets.randbits(62) + 1  # 0 stands for a plain function
+        return encoder
+
+    def _mark(self) -> Mark:
+        """What a batch remembers of the encoder that made it. Take it before looking ids up."""
+        return self._token, 0
+
+    def _takes_integers(self) -> bool:
+        """Whether a raw id may be an integer, and so be mistaken for a row."""
+        return True
 
     @abc.abstractmethod
     def __len__(self) -> int:
@@ -82,9 +99,13 @@ class Encoder(PickledByName, abc.ABC):
         description, tensors = self._describe()
         tensors.pop("slots", None)
         # Our own attributes are slots, so `vars` holds just those of a user's subclass.
-        return {**vars(self), "_encoder": ({**description, "has_slots": False}, tensors)}
+        return {
+            **vars(self),
+            "_encoder": ({**description, "has_slots": False, "token": self._token}, tensors),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         description, tensors = state["_encoder"]
         self._restore(description, tensors.__getitem__)
+        self._token = description.get("token", self._token)
         vars(self).update({name: value for name, value in state.items() if name != "_encoder"})

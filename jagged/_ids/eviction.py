@@ -7,12 +7,10 @@ array, leaves first, and `levels` says where each level starts.
 import functools
 import itertools
 import math
-from functools import partial
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from jagged._ids.index import Step, kernel_step
 from jagged.backend.copies import prefetch_byte as prefetch
 from jagged.backend.kernels import cpu_kernel, inline
 
@@ -145,20 +143,63 @@ class Scores:
         undo = np.empty(most, np.int64), np.empty(most)
         return out[: _pick(self._tree, self._levels, self._marks, spared, out, undo)]
 
-    def counting(self, seen: np.ndarray, new_rows: np.ndarray, evictions: int, clock: int) -> list[Step]:
-        """Steps that count a sighting of each row in `seen`. `new_rows` start from nothing."""
-        tree, levels = self._tree, self._levels
+    def compile(self) -> None:
+        """Build the tree and compile `count`, which will be called while signals are held."""
+        _rescore(self._tree, self._levels, 0.0, 0.0, np.zeros(0, np.int64))
+
+    def count(self, seen: np.ndarray, new_rows: np.ndarray, evictions: int, call: int) -> None:
+        """Count a sighting of each row in `seen`. `new_rows` start from nothing."""
         if self._policy == "lru":
-            return [kernel_step(_rescore, tree, levels, 0.0, float(clock), rows=seen)]
-        steps: list[Step] = []
-        weight = self.weight * (1 + _PER_CALL + 0.693 * evictions / (HALF_LIFE * max(self._capacity, 1)))
-        if weight > _RESCALE:
-            weight /= _RESCALE
-            steps.append(partial(setattr, self, "_tree", tree := tree / _RESCALE))
-            steps.append(partial(setattr, self, "_leaves", tree[: self._capacity]))
-        return [
-            *steps,
-            kernel_step(_rescore, tree, levels, 0.0, 0.0, rows=new_rows),
-            kernel_step(_rescore, tree, levels, 1.0, weight, rows=seen),
-            partial(setattr, self, "weight", weight),
-        ]
+            _rescore(self._tree, self._levels, 0.0, float(call), seen)
+            return
+        self.weight *= 1 + _PER_CALL + 0.693 * evictions / (HALF_LIFE * max(self._capacity, 1))
+        if self.weight > _RESCALE:
+            self.weight /= _RESCALE
+            self._tree /= _RESCALE
+        _rescore(self._tree, self._levels, 0.0, 0.0, new_rows)
+        _rescore(self._tree, self._levels, 1.0, self.weight, seen)
+
+
+class Evictions:
+    """When each row last lost an owner. The clock is the number of evictions so far.
+
+    Nothing is known of the time before `start`, so every row counts as lost at that moment.
+    """
+
+    def __init__(self, num_rows: int, start: int) -> None:
+        self.num_rows = num_rows
+        self.start = self.clock = start
+        self.lost_at: np.ndarray | None = None  # by row; a map that never evicts never allocates it
+        self._latest = np.zeros(0, np.int32)  # a ring: the row lost at each of the latest ticks
+        self._latest_from = start
+
+    def allocate(self) -> None:
+        """Make room for `record`."""
+        if self.lost_at is None:
+            self.lost_at = np.full(self.num_rows, self.start)
+        if not len(self._latest):
+            self._latest = np.zeros(self.num_rows, np.int32)
+            self._latest_from = self.clock
+
+    def record(self, rows: np.ndarray) -> None:
+        """Note that these rows have lost their owners."""
+        assert self.lost_at is not None
+        self._latest.put(np.arange(len(rows)) + self.clock % self.num_rows, rows, mode="wrap")
+        self.lost_at[rows] = self.clock + len(rows)
+        self.clock += len(rows)
+
+    def lost_since(self, rows: np.ndarray, clock: int) -> np.ndarray:
+        """For each of `rows`, whether it has lost an owner after `clock`."""
+        can_be_lost = (rows > 0) & (rows < self.num_rows)
+        if self.lost_at is None:
+            return can_be_lost & (self.start > clock)
+        return can_be_lost & (self.lost_at.take(rows, mode="clip") > clock)
+
+    def rows_lost_since(self, clock: int) -> np.ndarray:
+        """The rows that have lost an owner after `clock`, ascending."""
+        if clock >= self.clock:
+            return np.zeros(0, np.int64)
+        if clock >= max(self._latest_from, self.clock - len(self._latest)):
+            ticks = np.arange(clock, self.clock) % self.num_rows
+            return np.unique(self._latest[ticks]).astype(np.int64)
+        return np.flatnonzero(self.lost_since(np.arange(self.num_rows), clock))

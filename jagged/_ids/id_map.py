@@ -1,25 +1,25 @@
 """A collision-free mapping that learns new ids and forgets stale ones."""
 
-import collections
-import operator
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jagged._arguments import ArrayLike, checked_integer
-from jagged._ids.encoder import Description, Encoder
-from jagged._ids.eviction import Policy, Scores
-from jagged._ids.index import MAX_IDS, GrowingIndex, Index, Step, distinct
+from jagged._ids.encoder import Description, Encoder, Mark
+from jagged._ids.eviction import Evictions, Policy, Scores
+from jagged._ids.index import MAX_IDS, GrowingIndex, Index, distinct
 from jagged._ids.raw import Ids, RawIds, join, on_host, read_flat, require_kind, spread, take
 from jagged._ids.stored import Read, Tensors, index_tensors, require_sound, restore_index, vector
 from jagged._ids.waiting import Waiting, fingerprints, ring_size
 from jagged.backend.devices import device_of, follows_data
 from jagged.backend.dtypes import Array
 from jagged.backend.runtime.memory import require_memory
+from jagged.backend.runtime.signals import signals_held
 
 Result = TypeVar("Result")
 
@@ -32,17 +32,9 @@ if hasattr(os, "register_at_fork"):
         before=ADMITTING.acquire, after_in_parent=ADMITTING.release, after_in_child=ADMITTING.release
     )
 
-_TICKET = "the IdMap changed in the middle of this call, as from a signal handler"
-_BYTES_PER_ROW, _BYTES_PER_WAITING_ID = 44, 28
+_BYTES_PER_ROW = 44
+_BYTES_PER_WAITING_ID = 28
 _NO_ROWS = np.zeros(0, np.int64)
-
-
-class Admission(NamedTuple):
-    """What an `admit` will do. Nothing has changed until the steps of `commit` have run, in order."""
-
-    rows: dict[str, np.ndarray]
-    new_rows: np.ndarray
-    commit: list[Step]
 
 
 class IdMap(Encoder):
@@ -63,8 +55,17 @@ class IdMap(Encoder):
     """
 
     __slots__ = (
-        *("_num_rows", "_evict", "_min_count", "_index", "_scores", "_waiting"),
-        *("_used", "_clock", "_evicted", "_turned_away", "_ticket"),
+        "_calls",
+        "_evict",
+        "_evictions",
+        "_index",
+        "_min_count",
+        "_num_rows",
+        "_scores",
+        "_turned_away",
+        "_used",
+        "_waiting",
+        "_writing",
     )
     _FORMAT, _NOUN = "jagged.IdMap", "an IdMap"
 
@@ -79,8 +80,9 @@ class IdMap(Encoder):
         self._waiting: Waiting | None = None
         if self._min_count > 1:
             self._waiting = Waiting(ring_size(self._num_rows), _NO_ROWS, np.zeros(0, np.int32), 0)
-        self._used = self._clock = self._evicted = self._turned_away = 0
-        self._ticket = {_TICKET}  # a commit empties it first, and leaves a new one last
+        self._evictions = Evictions(self._num_rows, 0)
+        self._used = self._calls = self._turned_away = 0
+        self._writing = False
 
     def __len__(self) -> int:
         return self._num_rows
@@ -91,7 +93,7 @@ class IdMap(Encoder):
     def __repr__(self) -> str:
         return (
             f"IdMap({self._num_rows:,} rows, evict={self._evict!r}, min_count={self._min_count}: "
-            f"{self._used:,} ids, {self._evicted:,} evicted, {self._turned_away:,} turned away)"
+            f"{self._used:,} ids, {self.evicted:,} evicted, {self._turned_away:,} turned away)"
         )
 
     @property
@@ -102,7 +104,7 @@ class IdMap(Encoder):
     @property
     def evicted(self) -> int:
         """How many times an id has lost its row."""
-        return self._evicted
+        return self._evictions.clock
 
     @property
     def turned_away(self) -> int:
@@ -120,7 +122,8 @@ class IdMap(Encoder):
         with ADMITTING:
             admission = prepare_admission(self, {"ids": ids}, ["ids"])
             result = device.put(admission.rows["ids"]), device.put(admission.new_rows)
-            collections.deque(map(operator.call, admission.commit), 0)  # one C loop, which no signal cuts
+            with signals_held():
+                admission.apply()
         return result
 
     @follows_data
@@ -129,11 +132,26 @@ class IdMap(Encoder):
         with ADMITTING:
             return self._index.decode(rows, len(self), self._used, "the IdMap")
 
-    def _between_commits(self, look: Callable[[Index], Result]) -> Result:
-        """Lookups take no lock, unless a commit turns out to have overlapped them."""
-        ticket = self._ticket
+    def _mark(self) -> Mark:
+        return self._token, self._evictions.clock
+
+    def _takes_integers(self) -> bool:
+        return self._index.takes_integers()
+
+    def _rows_changed_since(self, clock: int) -> np.ndarray:
+        """The rows, ascending, that have lost an owner after the clock of a mark."""
+        with ADMITTING:
+            return self._evictions.rows_lost_since(clock)
+
+    def _changed_since(self, rows: np.ndarray, clock: int) -> np.ndarray:
+        """For each of `rows`, whether it has lost an owner after the clock of a mark."""
+        return self._evictions.lost_since(rows, clock)
+
+    def _between_admissions(self, look: Callable[[Index], Result]) -> Result:
+        """A lookup takes no lock, unless an admission turns out to have written meanwhile."""
+        calls = self._calls
         result = look(self._index)
-        if ticket:
+        if not self._writing and self._calls == calls:
             return result
         with ADMITTING:
             return look(self._index)
@@ -143,10 +161,10 @@ class IdMap(Encoder):
             require_kind(index.ids, ids, "the IdMap")
             return index.find(ids)
 
-        return self._between_commits(look)
+        return self._between_admissions(look)
 
     def _find_short(self, packed: np.ndarray, count: int) -> np.ndarray | None:
-        return self._between_commits(lambda index: index.find_short(packed, count))
+        return self._between_admissions(lambda index: index.find_short(packed, count))
 
     def _free_and_evicted(self, count: int, spared: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         free = np.arange(self._used + 1, min(self._used + 1 + count, self._num_rows), dtype=np.int64)
@@ -161,49 +179,11 @@ class IdMap(Encoder):
         require_sound(self._index.ids)
         return GrowingIndex.holding(self._index.ids if self._used else like[:0], self._num_rows - 1)
 
-    def _admitting(
-        self, ids: Ids, others: list[np.ndarray]
-    ) -> tuple[np.ndarray, Ids, np.ndarray, list[Step]]:
-        """The rows of `ids`, the ids that get a new one, those rows, and the steps. `others` are spared."""
-        steps: list[Step] = [partial(self._ticket.remove, _TICKET)]
-        rows = self._index.find(ids)
-        (missed,) = np.nonzero(rows == 0)
-        firsts, counts, places = distinct(ids[missed])
-        unknown = ids[missed[firsts]]
-        if self._waiting is not None:
-            keys = fingerprints(unknown)
-            waited_at, earlier = self._waiting.find(keys)
-            counts = np.minimum(np.add(counts, earlier, dtype=np.int64), self._min_count)
-
-        (due,) = np.nonzero(counts >= self._min_count)
-        free, evicted = self._free_and_evicted(len(due), [rows, *others])
-        new_rows, given = np.append(free, evicted), np.zeros(len(unknown), np.int64)
-        given[due[: len(new_rows)]] = new_rows
-        rows[missed], newcomers = given[places], unknown[given > 0]
-
-        index = self._index
-        if len(new_rows):
-            index, assignment = self._growing(newcomers).assigning(newcomers, new_rows, evicted)
-            steps += assignment
-        if self._waiting is not None:
-            steps += self._waiting.moving(waited_at, keys[given == 0], counts[given == 0])
-        if self._scores is not None:
-            steps += self._scores.counting(rows.copy(), new_rows.copy(), len(evicted), self._clock + 1)
-        after = {
-            "_index": index,
-            "_used": self._used + len(free),
-            "_clock": self._clock + 1,
-            "_evicted": self._evicted + len(evicted),
-            "_turned_away": self._turned_away + len(due) - len(new_rows),
-            "_ticket": {_TICKET},
-        }
-        return rows, newcomers, new_rows, steps + [partial(setattr, self, *item) for item in after.items()]
-
     def _describe(self) -> tuple[Description, Tensors]:
         with ADMITTING:
             description: Description = {
                 **{"num_rows": self._num_rows, "evict": self._evict, "min_count": self._min_count},
-                **{"clock": self._clock, "evicted": self._evicted, "turned_away": self._turned_away},
+                **{"clock": self._calls, "evicted": self.evicted, "turned_away": self._turned_away},
             }
             ids, tensors = take(self._index.ids, np.arange(self._used)), {}
             if self._scores is not None:
@@ -218,9 +198,9 @@ class IdMap(Encoder):
         IdMap.__init__(
             self, description["num_rows"], evict=description["evict"], min_count=description["min_count"]
         )
-        self._clock, self._evicted, self._turned_away = (
-            checked_integer(description[name], name) for name in ("clock", "evicted", "turned_away")
-        )
+        self._calls = checked_integer(description["clock"], "clock")
+        self._turned_away = checked_integer(description["turned_away"], "turned_away")
+        self._evictions = Evictions(self._num_rows, checked_integer(description["evicted"], "evicted"))
         self._index = restore_index(description["kind"], read, description["has_slots"])
         self._used = checked_integer(len(self._index.ids), "the number of ids", 0, self._num_rows - 1)
         if self._evict is not None:
@@ -236,32 +216,116 @@ class IdMap(Encoder):
                 size, keys, counts, checked_integer(description["head"], "head", 0, size - 1)
             )
 
+    def __getstate__(self) -> dict[str, object]:
+        with ADMITTING:
+            state = super().__getstate__()
+            if self._evictions.lost_at is not None:
+                state["_lost_at"] = self._evictions.lost_at.copy()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        lost_at = state.pop("_lost_at", None)
+        super().__setstate__(state)
+        if lost_at is not None:
+            self._evictions.lost_at = np.array(lost_at)
+
+
+class Admission:
+    """One call of `admit`, worked out in full. The map changes only in `apply`."""
+
+    rows: dict[str, np.ndarray]  # by label; `prepare_admission` fills it in
+
+    def __init__(self, id_map: IdMap, ids: Ids, spared: list[np.ndarray]) -> None:
+        self._map = id_map
+        self._calls = id_map._calls
+        self.seen = id_map._index.find(ids)
+        missed = np.flatnonzero(self.seen == 0)
+        firsts, counts, places = distinct(ids[missed])
+        unknown = ids[missed[firsts]]
+        if id_map._waiting is not None:
+            keys = fingerprints(unknown)
+            waited_at, earlier = id_map._waiting.find(keys)
+            counts = np.minimum(np.add(counts, earlier, dtype=np.int64), id_map._min_count)
+
+        due = np.flatnonzero(counts >= id_map._min_count)
+        free, self._evicted = id_map._free_and_evicted(len(due), [self.seen, *spared])
+        self.new_rows = np.append(free, self._evicted)
+        self._turned_away = len(due) - len(self.new_rows)
+        admitted = due[: len(self.new_rows)]
+        given = np.zeros(len(unknown), np.int64)
+        given[admitted] = self.new_rows
+        self.seen[missed] = given[places]
+        self.newcomers = take(unknown, admitted)
+        if id_map._waiting is not None:
+            self._still_waiting = waited_at, keys[given == 0], counts[given == 0]
+
+        # Whatever is slow or can fail comes before `apply`: allocating, and compiling.
+        if len(self.new_rows):
+            self._index = id_map._growing(self.newcomers).with_room_for(self.newcomers)
+            self._index.compile()
+        if len(self._evicted):
+            id_map._evictions.allocate()
+        if id_map._scores is not None:
+            id_map._scores.compile()
+
+    @property
+    def commit(self) -> list[Callable[[], None]]:
+        return [self.apply]
+
+    def apply(self) -> None:
+        """Change the map. Call it once, with ADMITTING and signals held."""
+        id_map = self._map
+        if id_map._calls != self._calls:
+            raise RuntimeError("the IdMap changed in the middle of this call, as from a signal handler")
+        id_map._writing = True
+        if len(self._evicted):
+            self._index.unlink(self._evicted)
+            id_map._evictions.record(self._evicted)
+        if len(self.new_rows):
+            self._index.assign(self.newcomers, self.new_rows)
+            id_map._index = self._index
+        if id_map._waiting is not None:
+            id_map._waiting.move(*self._still_waiting)
+        id_map._calls += 1
+        if id_map._scores is not None:
+            id_map._scores.count(self.seen, self.new_rows, len(self._evicted), id_map._calls)
+        id_map._used += len(self.new_rows) - len(self._evicted)
+        id_map._turned_away += self._turned_away
+        id_map._writing = False
+
 
 def prepare_admission(id_map: IdMap, columns: Mapping[str, RawIds], counted: Collection[str]) -> Admission:
     """One `admit` of the `counted` columns. The others are only looked up, and their ids are not evicted.
 
-    Columns are on the host, and named by their labels in messages. Hold ADMITTING until the commit has run.
+    Columns are on the host, and named by their labels in messages. Hold ADMITTING until `apply` has run.
     """
     read = {label: read_flat(ids, label) for label, ids in columns.items()}
     values = {label: column.values for label, (column, _) in read.items()}
-    held, holder = id_map._index.ids, "the IdMap"
+    held = id_map._index.ids
+    holder = "the IdMap"
     for label in sorted(values, key=lambda label: label not in counted):
         require_kind(held, values[label], holder, label, storing=label in counted)
         if not len(held) and label in counted:
-            held, holder = values[label], f"{label}, which shares the IdMap,"
+            held = values[label]
+            holder = f"{label}, which shares the IdMap,"
     if not isinstance(id_map._index, GrowingIndex):
         waiting = 0 if id_map._waiting is None else _BYTES_PER_WAITING_ID * ring_size(len(id_map))
         require_memory(_BYTES_PER_ROW * len(id_map) + waiting, f"an IdMap of {len(id_map):,} rows")
 
-    ours = {label: ids for label, ids in values.items() if label in counted}
-    found = {label: id_map._index.find(ids) for label, ids in values.items() if label not in counted}
+    to_count = {label: ids for label, ids in values.items() if label in counted}
+    rows = {label: id_map._index.find(ids) for label, ids in values.items() if label not in counted}
     try:
-        rows, newcomers, new_rows, commit = id_map._admitting(join([*ours.values()]), [*found.values()])
+        admission = Admission(id_map, join([*to_count.values()]), [*rows.values()])
     except OverflowError as error:
-        raise OverflowError(f"cannot admit {', '.join([*ours][:10])}: {error}") from None
-    if found and len(new_rows):
-        index, given = Index.of(newcomers), np.append(0, new_rows)
-        found = {label: old + given[index.find(values[label])] for label, old in found.items()}
-    for label, ids in ours.items():
-        found[label], rows = rows[: len(ids)], rows[len(ids) :]
-    return Admission({label: spread(found[label], *read[label]) for label in read}, new_rows, commit)
+        raise OverflowError(f"cannot admit {', '.join([*to_count][:10])}: {error}") from None
+    if rows and len(admission.new_rows):  # a column that is only looked up may hold a newcomer too
+        newcomers = Index.of(admission.newcomers)
+        given = np.append(0, admission.new_rows)
+        rows = {label: old + given[newcomers.find(values[label])] for label, old in rows.items()}
+    first = 0
+    for label, ids in to_count.items():
+        rows[label] = admission.seen[first : first + len(ids)]
+        first += len(ids)
+    admission.rows = {label: spread(rows[label], *read[label]) for label in read}
+    return admission

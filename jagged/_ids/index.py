@@ -1,9 +1,7 @@
 """The one hash index behind vocabularies and id maps. Id i of its ids has row i + 1."""
 
-import operator
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,16 +15,7 @@ from jagged.backend.devices import CPU
 MAX_IDS = 2**31 - 2
 _AT_ONCE = 1 << 13
 
-# A write that cannot fail and runs no Python code, so that no signal handler can come between two of them.
-Step: TypeAlias = Callable[[], object]
-
 _NO_DATA = read_only(np.zeros(0, np.uint8))
-
-
-def kernel_step(kernel: Callable[..., None], *arguments: object, rows: np.ndarray) -> Step:
-    """`kernel(*arguments, rows)` for later. It runs now on no rows, since compiling is Python code."""
-    kernel(*arguments, rows[:0])
-    return partial(kernel, *arguments, rows)
 
 
 def _keys(ids: Ids) -> kernels.Keys:
@@ -84,6 +73,10 @@ class Index:
             raise ValueError("it repeats an id")
         return index
 
+    def takes_integers(self) -> bool:
+        """An index with no ids yet takes any kind."""
+        return not isinstance(self.ids, Strings) or not len(self.ids)
+
     def find(self, ids: Ids) -> np.ndarray:
         """The int64 row of each id, or 0. They must be of the index's kind, unless either is empty."""
         if not len(ids) or not len(self.ids):
@@ -118,17 +111,18 @@ class Index:
         ids[owned] = np.asarray(self.ids[rows[owned].astype(np.int64) - 1], object)
         return ids
 
-    def replacing(self, old_rows: np.ndarray, rows: np.ndarray, writes: list[Step]) -> list[Step]:
-        """Steps that forget `old_rows`, make `writes` to the ids, and then index `rows`."""
-        return [
-            kernel_step(kernels.unlink, self.slots, self._keys, rows=old_rows.astype(np.int32)),
-            *writes,
-            kernel_step(kernels.link, self.slots, self._keys, rows=rows.astype(np.int32)),
-        ]
+    def link(self, rows: np.ndarray) -> None:
+        """Let `find` give these rows, whose ids are in place."""
+        kernels.link(self.slots, self._keys, rows.astype(np.int32))
 
+    def unlink(self, rows: np.ndarray) -> None:
+        """Forget the ids of these rows."""
+        kernels.unlink(self.slots, self._keys, rows.astype(np.int32))
 
-def write_step(array: np.ndarray, where: np.ndarray | slice, values: np.ndarray | int) -> Step:
-    return partial(operator.setitem, array, where, np.asarray(values, array.dtype))
+    def compile(self) -> None:
+        """Compile `link` and `unlink`, which will be called while signals are held."""
+        self.link(np.zeros(0))
+        self.unlink(np.zeros(0))
 
 
 class GrowingIndex(Index):
@@ -152,34 +146,33 @@ class GrowingIndex(Index):
         index.filled = len(padded.data) if isinstance(padded, Strings) else 0
         return index
 
-    def _with_room(self, text: Strings, size: int) -> "GrowingIndex":
-        if self.filled + size <= len(text.data):
+    def with_room_for(self, ids: Ids) -> "GrowingIndex":
+        """This index, or an equal one whose arrays can take `ids`."""
+        held = self.ids
+        if not isinstance(held, Strings):
+            assert not isinstance(ids, Strings)
+            if ids.dtype == held.dtype or (ids.view(np.int64) >= 0).all():
+                return self
+            return GrowingIndex(held.view(integer_dtype([held, ids])), self.slots)
+        assert isinstance(ids, Strings)
+        if self.filled + len(ids.data) <= len(held.data):
             return self
-        data, offsets = text.packed()
+        data, offsets = held.packed()
         # Spare bytes in proportion to this work, so that it adds a constant to the cost of each new byte.
-        buffer = np.pad(data, (0, size + max(len(data) + size, len(text))))
-        index = GrowingIndex(Strings(buffer, offsets[:-1].copy(), offsets[1:], text.is_text), self.slots)
+        spare = max(len(data) + len(ids.data), len(held))
+        buffer = np.pad(data, (0, len(ids.data) + spare))
+        index = GrowingIndex(Strings(buffer, offsets[:-1].copy(), offsets[1:], held.is_text), self.slots)
         index.filled = len(data)
         return index
 
-    def assigning(self, ids: Ids, rows: np.ndarray, evicted: np.ndarray) -> tuple["GrowingIndex", list[Step]]:
-        """Steps that give `rows` to `ids`, and the index to use after them. Nothing changes yet."""
-        if isinstance(ids, Strings):
-            assert isinstance(self.ids, Strings)
-            data, offsets = ids.packed()
-            index = self._with_room(self.ids, len(data))
-            text, first = index.ids, index.filled
-            assert isinstance(text, Strings)
-            writes: list[Step] = [
-                write_step(text.data, slice(first, first + len(data)), data),
-                write_step(text.starts, rows - 1, first + offsets[:-1]),
-                write_step(text.ends, rows - 1, first + offsets[1:]),
-                partial(setattr, index, "filled", first + len(data)),
-            ]
+    def assign(self, ids: Ids, rows: np.ndarray) -> None:
+        """Give `rows`, which are not linked, to `ids`, which `take` has packed and which have room."""
+        if isinstance(self.ids, Strings):
+            assert isinstance(ids, Strings)
+            self.ids.data[self.filled : self.filled + len(ids.data)] = ids.data
+            self.ids.starts[rows - 1] = self.filled + ids.starts
+            self.ids.ends[rows - 1] = self.filled + ids.ends
+            self.filled += len(ids.data)
         else:
-            index, held = self, self.ids
-            assert not isinstance(held, Strings)
-            if ids.dtype != held.dtype and (ids.view(np.int64) < 0).any():
-                index = GrowingIndex(held.view(integer_dtype([held, ids])), self.slots)
-            writes = [write_step(held.view(np.int64), rows - 1, ids.view(np.int64))]
-        return index, index.replacing(evicted, rows, writes)
+            self.ids[rows - 1] = ids
+        self.link(rows)

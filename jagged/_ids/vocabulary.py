@@ -100,6 +100,9 @@ class Vocabulary(Encoder):
         """The id of each row, as an array of Python objects, with None for row 0."""
         return self._index.decode(rows, len(self), len(self) - 1, "the vocabulary")
 
+    def _takes_integers(self) -> bool:
+        return self._index.takes_integers()
+
     def _find(self, ids: Ids) -> np.ndarray:
         require_kind(self._index.ids, ids, "the vocabulary")
         return self._index.find(ids)

@@ -1,13 +1,12 @@
 """The counts of the ids that an IdMap has seen too seldom to give a row, in bounded memory."""
 
 import functools
-from functools import partial
 
 import numpy as np
 
 from jagged._columns.strings import Strings
 from jagged._ids.hashing import hashed
-from jagged._ids.index import MAX_IDS, Index, Step, write_step
+from jagged._ids.index import MAX_IDS, Index
 from jagged._ids.raw import Ids
 
 
@@ -33,7 +32,9 @@ class Waiting:
         (live,) = np.nonzero(counts > 0)
         live = live[np.unique(keys[live], return_index=True)[1]]
         self._keys, self._counts = keys, counts
-        return Index.of(keys, live + 1)
+        index = Index.of(keys, live + 1)
+        index.compile()
+        return index
 
     def tensors(self) -> dict[str, np.ndarray]:
         """Copies, without the free places at the end."""
@@ -45,16 +46,18 @@ class Waiting:
         places = self._index.find(keys)
         return places, np.where(places > 0, self._counts[places - 1], 0)
 
-    def moving(self, places: np.ndarray, keys: np.ndarray, counts: np.ndarray) -> list[Step]:
-        """Steps that clear `places`, and put `keys` at the head."""
+    def move(self, places: np.ndarray, keys: np.ndarray, counts: np.ndarray) -> None:
+        """Clear the `places` that `find` gave, and put `keys` at the head."""
         if len(keys) > self._size:
-            best = np.argsort(-counts, kind="stable")[: self._size]
-            keys, counts = keys[best], counts[best]
-        places, new = places[places > 0], (self.head + np.arange(len(keys))) % self._size
-        writes: list[Step] = [
-            write_step(self._counts, places - 1, 0),
-            write_step(self._keys, new, keys),
-            write_step(self._counts, new, counts),
-            partial(setattr, self, "head", (self.head + len(keys)) % self._size),
-        ]
-        return self._index.replacing(np.append(places, new[self._counts[new] > 0] + 1), new + 1, writes)
+            most_seen = np.argsort(-counts, kind="stable")[: self._size]
+            keys = keys[most_seen]
+            counts = counts[most_seen]
+        places = places[places > 0]
+        new = (self.head + np.arange(len(keys))) % self._size
+        overwritten = new[self._counts[new] > 0] + 1
+        self._index.unlink(np.append(places, overwritten))
+        self._counts[places - 1] = 0
+        self._keys[new] = keys
+        self._counts[new] = counts
+        self._index.link(new + 1)
+        self.head = (self.head + len(keys)) % self._size

@@ -10,8 +10,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from support import host, on
 
-from jagged import Hasher, IdMap, KeyedJaggedTensor, Vocabulary, hash_ids
+from jagged import Hasher, IdMap, KeyedJaggedTensor, Vocabulary
 from jagged._ids.embedded import encoder_tensors, restore_encoder
+from jagged._ids.hashing import hash_ids
 from jagged._storage.tensor_file import namespaced, open_tensors, write_tensors
 
 FILES = Path(__file__).parents[2] / "data"

@@ -1,5 +1,4 @@
 import copy
-import operator
 import os
 import pickle
 import sys
@@ -173,19 +172,19 @@ def test_features_that_share_a_map_are_one_call():
     with ADMITTING:
         admission = prepare_admission(id_map, columns, ["item", "other"])
         assert state(id_map) == before
-        list(map(operator.call, admission.commit))
+        admission.apply()
     rows = {label: rows.tolist() for label, rows in admission.rows.items()}
     assert rows == {"history": [1, 2, 0, 0], "item": [2], "other": [3, 0, 2]}
     assert id_map.decode([1, 2, 3]).tolist() == ["a", "d", "e"]
     assert admit(id_map, ["g"]) == ([1], [1])  # a lookup did not refresh "a"
-    with pytest.raises(KeyError, match="changed in the middle"):
-        admission.commit[0]()
+    with pytest.raises(RuntimeError, match="changed in the middle"):
+        admission.apply()
     with pytest.raises(TypeError, match="a, which shares the IdMap, holds integers.*convert b"):
         prepare_admission(IdMap(4), {"a": [1], "b": ["x"]}, ["a"])
 
 
 @pytest.mark.parametrize("spell", ["int", "str"])
-def test_an_interrupt_at_any_line_leaves_the_call_whole_or_absent(spell):
+def test_an_interrupt_at_any_line_of_the_preparation_changes_nothing(spell):
     first, second = ([SPELLINGS[spell](n) for n in call] for call in zipf(2, 80).tolist())
     id_map = IdMap(6, evict="lfu", min_count=2)
     id_map.admit(first)
@@ -204,7 +203,9 @@ def test_an_interrupt_at_any_line_leaves_the_call_whole_or_absent(spell):
         with ADMITTING:
             sys.settrace(interrupt)
             try:
-                list(map(operator.call, prepare_admission(id_map, {"a": second * 2}, ["a"]).commit))
+                admission = prepare_admission(id_map, {"a": second * 2}, ["a"])
+                sys.settrace(tracer)  # from here on, signals are held
+                admission.apply()
             except KeyboardInterrupt:
                 pass
             finally:
@@ -213,15 +214,37 @@ def test_an_interrupt_at_any_line_leaves_the_call_whole_or_absent(spell):
     assert len(outcomes) > 100 and outcomes[-1] == after
 
 
-@pytest.mark.parametrize("spell", ["int", "str"])
-def test_a_commit_runs_no_python(spell):
-    id_map, calls, tracer = IdMap(6, evict="lfu", min_count=2), [], sys.gettrace()
-    for ids in zipf(3, 80).tolist():
-        commit = prepare_admission(id_map, {"a": [SPELLINGS[spell](n) for n in ids]}, ["a"]).commit
-        sys.settrace(lambda frame, event, _: calls.append(frame.f_code.co_name))
-        list(map(operator.call, commit))
-        sys.settrace(tracer)
-    assert id_map.evicted and calls == []
+@given(calls=st.lists(st.lists(st.integers(0, 12), max_size=5), max_size=14), copy_at=st.integers(0, 14))
+def test_a_map_knows_which_rows_changed_since_any_mark(calls, copy_at):
+    id_map = IdMap(5)
+    token = id_map._mark()[0]
+    changed = {0: set()}  # by clock
+    for number, ids in enumerate(calls):
+        if number == copy_at:
+            id_map = pickle.loads(pickle.dumps(id_map))
+        used = id_map.num_ids
+        new_rows = id_map.admit(ids)[1]
+        for rows in changed.values():
+            rows.update(new_rows[new_rows <= used].tolist())
+        assert id_map._mark() == (token, id_map.evicted)
+        changed.setdefault(id_map.evicted, set())
+        for clock, rows in changed.items():
+            assert id_map._rows_changed_since(clock).tolist() == sorted(rows)
+            assert id_map._changed_since(np.arange(-2, 8), clock).tolist() == [
+                r in rows for r in range(-2, 8)
+            ]
+
+
+def test_a_loaded_map_counts_every_row_as_changed_when_it_was_saved(tmp_path):
+    id_map = IdMap(3)
+    id_map.admit([1, 2])
+    id_map.admit([3])
+    id_map.save(tmp_path / "m")
+    loaded = IdMap.load(tmp_path / "m")
+    assert loaded._mark()[0] != id_map._mark()[0]
+    assert [loaded._rows_changed_since(clock).tolist() for clock in (0, 1)] == [[1, 2], []]
+    loaded.admit([4])
+    assert [loaded._rows_changed_since(clock).tolist() for clock in (0, 1, 2)] == [[1, 2], [2], []]
 
 
 def test_threads_never_share_a_row_or_miss_a_resident():
