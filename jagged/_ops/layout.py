@@ -170,6 +170,20 @@ def span(offsets: Array, bag: int, total: int) -> tuple[int, int]:
     return start, min(max(int(offsets[bag + 1]), start), total)
 
 
+@inline
+def last_at_most(ascending: Array, value: int | np.integer) -> int:
+    """The last i with `ascending[i] <= value`, or 0 if there is none, by binary search."""
+    low = 0
+    high = len(ascending)
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if ascending[middle] <= value:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
 @item_kernel
 def _flag_malformed(
     i: int, lane: int, lanes: int, offsets: Array, lengths: Array, total: int, fault: Array
@@ -200,6 +214,8 @@ def checked_offsets(offsets: ArrayLike, total: int | None, device: Device) -> Ar
     offsets = as_offsets(offsets)
     if device_of(offsets) is CPU:
         check_offsets(offsets, int(offsets[-1]) if total is None else total)
+    elif total and len(offsets) == 1:
+        raise ValueError(f"offsets describe no bags, but there are {total} values")
     return place(offsets, device, "offsets")
 
 
