@@ -29,7 +29,7 @@ Owned = TypeVar("Owned", bound=Array | None)
 
 
 def from_sequence(items: Sequence[Any], name: str) -> np.ndarray:
-    """Like `np.array`, but integers never pass through float, and nothing at all is int64."""
+    """Like `np.array`, but integers never pass through float, and an empty list is int64."""
     try:
         array = np.array(items)
     except ValueError as error:
@@ -42,7 +42,8 @@ def from_sequence(items: Sequence[Any], name: str) -> np.ndarray:
     if not all(isinstance(item, int | np.integer) for item in flat):
         return array
     integers = [int(item) for item in flat]
-    low, high = min(integers), max(integers)
+    low = min(integers)
+    high = max(integers)
     if low >= -INT64_MAX - 1 and high <= INT64_MAX:
         return np.array(integers, INT64).reshape(array.shape)
     if low >= 0 and high < 2**64:
@@ -71,7 +72,7 @@ def as_numbers(data: ArrayLike, name: str, ndims: tuple[int, ...] = (1,)) -> Arr
     """A new view of numeric `data`, so that reshaping the original changes nothing here."""
     array = data if type(data) is np.ndarray else as_array(data, name)
     if array.dtype.kind not in "iuf" and not is_number(array.dtype):
-        advice = "; hash_ids and Vocabulary turn strings into ids" if array.dtype.kind in "OUST" else ""
+        advice = "; a Vocabulary or Hasher turns strings into ids" if array.dtype.kind in "OUST" else ""
         raise TypeError(f"{name} must be numbers, got dtype {array.dtype}{advice}")
     if array.itemsize not in (1, 2, 4, 8, 16):
         raise TypeError(f"{name} has dtype {array.dtype}, which is wider than any that kernels move")
@@ -98,7 +99,8 @@ def as_integers(data: ArrayLike, name: str, ndim: int = 1, *, copy: bool = False
         raise ValueError(f"{name} must be {ndim}-D, got shape {array.shape}")
     if copy and type(array) is np.ndarray and array.dtype in INDEX_DTYPES:
         return array.copy()
-    device, dtype = device_of(array), array.dtype
+    device = device_of(array)
+    dtype = array.dtype
     if dtype not in INDEX_DTYPES:
         if dtype.kind not in "iu" and array.size:
             raise TypeError(f"{name} must be integers, got dtype {dtype}")
@@ -131,21 +133,22 @@ def as_size_or_none(value: SupportsIndex | None, name: str) -> int | None:
     return None if value is None else checked_integer(value, name)
 
 
-def as_strides(keys: int, bags: int, given: Iterable[int] | None) -> tuple[int, ...]:
-    """The bags of each key."""
+def as_strides(num_keys: int, num_bags: int, given: Iterable[int] | None) -> tuple[int, ...]:
+    """The number of bags of each key: as `given`, or else an equal share."""
     if given is None:
-        if bags % keys if keys else bags:
+        stride = num_bags // num_keys if num_keys else 0
+        if stride * num_keys != num_bags:
             raise ValueError(
-                f"lengths or offsets describe {bags} bags, which {keys} keys cannot share equally; "
+                f"lengths or offsets describe {num_bags} bags, which {num_keys} keys cannot share equally; "
                 "give stride_per_key if the keys have different batch sizes"
             )
-        return (bags // (keys or 1),) * keys
+        return (stride,) * num_keys
     strides = tuple(checked_integer(stride, "each of stride_per_key") for stride in given)
-    if len(strides) != keys:
-        raise ValueError(f"stride_per_key has {len(strides)} entries for {keys} keys")
-    if sum(strides) != bags:
+    if len(strides) != num_keys:
+        raise ValueError(f"stride_per_key has {len(strides)} entries for {num_keys} keys")
+    if sum(strides) != num_bags:
         raise ValueError(
-            f"stride_per_key sums to {sum(strides)}, but lengths or offsets describe {bags} bags"
+            f"stride_per_key sums to {sum(strides)}, but lengths or offsets describe {num_bags} bags"
         )
     return strides
 

@@ -1,5 +1,8 @@
 """What every library's column is reduced to, and what counts as an id or a weight."""
 
+from __future__ import annotations
+
+import functools
 import sys
 from dataclasses import dataclass, replace
 from datetime import date
@@ -35,6 +38,13 @@ def is_bagged(value: object) -> TypeGuard[Bagged]:
     return hasattr(type(value), "weights_or_none") and not hasattr(type(value), "keys")
 
 
+class Categories(np.ndarray):
+    """The objects of a categorical column. Whatever their type, each is an id: its text.
+
+    The array's type says so, which lets a user's function hand it on to one of our encoders.
+    """
+
+
 @dataclass(slots=True)
 class Column:
     """A run of entries for each sample. Missing entries keep their place, but have no value.
@@ -49,7 +59,7 @@ class Column:
     lengths: np.ndarray | None = None  # entries per sample; None for a column of scalars
     declared: bool = False  # whether a list type gives the values' dtype, which is then no accident
     ordered: bool = True  # False if some of it came from a set
-    doubt: str | None = None  # what its reader would warn of
+    doubt = None
 
     @property
     def array(self) -> np.ndarray:
@@ -90,23 +100,23 @@ class Column:
         shown = value if isinstance(value, np.generic) and not isinstance(value, str) else brief(value)
         return f"{shown} at sample {self.sample_of_value(index)}"
 
-    def holding(self, values: Values) -> "Column":
+    def holding(self, values: Values) -> Column:
         """The column with as many other values. Quicker than `replace`, which small requests notice."""
-        return Column(self.label, values, self.present, self.lengths, self.declared, self.ordered, self.doubt)
+        return Column(self.label, values, self.present, self.lengths, self.declared, self.ordered)
 
-    def keeping(self, keep: np.ndarray) -> "Column":
+    def keeping(self, keep: np.ndarray) -> Column:
         """The column with the values outside `keep` marked as missing."""
         if keep.all():
             return self
-        return replace(self, values=self.values[keep]).within(self.present, keep)
+        return replace(self, values=self.values[keep], present=keep).within(self.present)
 
-    def within(self, outer: np.ndarray | None, inner: np.ndarray | None = None) -> "Column":
-        """The column, whose entries are those that `outer` marks. `inner` stands in for `present`."""
-        present = self.present if inner is None else inner
-        if outer is not None and not outer.all():
-            inner, present = present, outer.copy()
-            if inner is not None:
-                present[outer] = inner
+    def within(self, outer: np.ndarray | None) -> Column:
+        """The column as part of a longer one, in which `outer` marks its entries and the rest are missing."""
+        if outer is None or outer.all():
+            return self
+        present = outer.copy()
+        if self.present is not None:
+            present[outer] = self.present
         return replace(self, present=present)
 
     def holds_floats(self) -> bool:
@@ -115,11 +125,20 @@ class Column:
     def holds_objects(self) -> bool:
         return not isinstance(self.values, Strings) and self.values.dtype.kind == "O"
 
-    def without_nan(self) -> "Column":
+    def without_nan(self) -> Column:
         """The column with NaN read as a missing value, as pandas writes one."""
         return self.keeping(~np.isnan(self.array)) if self.holds_floats() else self
 
-    def as_ids(self, spell: bool = False) -> "Column":
+    def without_empty_text(self) -> Column:
+        """The column with "" read as a missing value. CSV readers disagree on which an empty cell is."""
+        if isinstance(self.values, Strings):
+            return self.keeping(self.values.ends > self.values.starts)
+        if self.holds_objects():
+            is_empty = [isinstance(item, str | bytes) and not item for item in self.values.tolist()]
+            return self.keeping(~np.array(is_empty, bool))
+        return self
+
+    def as_ids(self, spell: bool = False) -> Column:
         """The column with integers or strings for values. Other numbers must be exact and whole.
 
         With `spell`, integers that are among text, or past 64 bits, become text.
@@ -133,7 +152,7 @@ class Column:
             column._check_whole()
         return column.holding(column.array.astype(np.int64))
 
-    def as_weights(self) -> "Column":
+    def as_weights(self) -> Column:
         """The column with float32 values."""
         if isinstance(self.values, Strings) or self.holds_objects():
             kinds = set(map(type, self.values)) if self.holds_objects() else {str}
@@ -190,6 +209,7 @@ class Column:
     def _objects_as_ids(self, spell: bool) -> Values:
         items = self.array.tolist()
         examples = dict(zip(map(type, items), items))
+        as_text = set()
         for kind, example in examples.items():
             if issubclass(kind, FLOATS):  # each width has a limit of its own
                 floats = self.keeping(of_kinds(items, {kind}))
@@ -198,11 +218,13 @@ class Column:
                 for index, item in enumerate(items):
                     if type(item) is kind and not (item.is_finite() and item == item.to_integral_value()):
                         raise self._not_whole(index)
-            elif not (is_integer(kind) or issubclass(kind, str | bytes) or kind is date):
-                raise not_ids(self.label, example)
+            elif not (is_integer(kind) or issubclass(kind, str | bytes)):
+                if not _is_its_text(example, isinstance(self.values, Categories)):
+                    raise not_ids(self.label, example)
+                as_text.add(kind)
         numbers = set(filter(_is_number, examples))
-        # A date is the text that a CSV file has for it, since only some readers parse that.
-        items = [int(x) if type(x) in numbers else str(x) if type(x) is date else x for x in items]
+        text_of = functools.cache(_text_of)  # such a column has few distinct values
+        items = [int(x) if type(x) in numbers else text_of(x) if type(x) in as_text else x for x in items]
         values = typed(items, set(map(type, items)))
         if isinstance(values, Strings) or values.dtype != object:
             return values
@@ -221,6 +243,25 @@ class Column:
         )
 
 
+def _is_its_text(item: object, is_category: bool) -> bool:
+    """Whether an object that is no number or string has its text for an id.
+
+    A date or an interval does, since that is what a CSV file has for it. So does any category,
+    unless its text is Python's default, which is an address.
+    """
+    if type(item) is date or is_a(item, "pandas", "Interval"):
+        return True
+    return is_category and str(item) != object.__repr__(item)
+
+
+def _text_of(item: Any) -> str:
+    # Beside a missing value, pandas turns the bin (0, 5] into (0.0, 5.0]. That must stay the same id.
+    ends = [item.left, item.right] if is_a(item, "pandas", "Interval") else [None]
+    if all(isinstance(end, FLOATS) and end.is_integer() for end in ends):
+        item = type(item)(int(item.left), int(item.right), item.closed)
+    return str(item)
+
+
 def is_integer(kind: type) -> bool:
     return issubclass(kind, (int, np.integer, np.bool_)) and kind is not np.timedelta64
 
@@ -230,6 +271,7 @@ def _is_number(kind: type) -> bool:
 
 
 def of_kinds(items: list[Any], kinds: set[type]) -> np.ndarray:
+    """Whether the type of each item is among `kinds`."""
     if not kinds:
         return np.zeros(len(items), bool)
     return np.fromiter(map(kinds.__contains__, map(type, items)), bool, len(items))
@@ -237,6 +279,8 @@ def of_kinds(items: list[Any], kinds: set[type]) -> np.ndarray:
 
 def typed(items: list[Any], kinds: set[type]) -> Values:
     """Scalars of the types `kinds` as numbers or Strings, if that loses nothing; else as objects."""
+    if kinds and kinds <= {bool, np.bool_}:
+        return np.array(items, bool)
     if all(map(is_integer, kinds)):
         integers = items if kinds == {int} else list(map(int, items))
         for dtype in (np.int64, np.uint64):

@@ -1,12 +1,12 @@
 """The wording that all readers share. However large the data, a message stays short."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from itertools import islice
+from typing import TypeVar
 
-from jagged.backend.caller import warn
 from jagged.backend.dtypes import MAX_BATCH
 
-Doubt = tuple[str, str | None]  # a column's label, and what looks wrong with it, if anything
+Item = TypeVar("Item")
 
 
 def brief(value: object) -> str:
@@ -19,6 +19,12 @@ def brief(value: object) -> str:
 def listed(values: Collection[object]) -> str:
     more = f", and {len(values) - 10:,} more" if len(values) > 10 else ""
     return f"[{', '.join(map(brief, islice(values, 10)))}{more}]"
+
+
+def look_up(key: str, by_key: Mapping[str, Item]) -> Item:
+    if key not in by_key:
+        raise KeyError(f"no key {key!r}; the keys are {listed(by_key)}")
+    return by_key[key]
 
 
 def too_deep(label: str) -> TypeError:
@@ -34,22 +40,14 @@ def not_ids(label: str, value: object) -> TypeError:
     )
 
 
-def check_room(label: str, count: int, room: int = MAX_BATCH, what: str = "ids") -> None:
-    """Refuse `count` more of something where a batch has only `room` left."""
-    if count > room:
+def check_limit(label: str, count: int, what: str = "ids") -> None:
+    """Refuse a batch that would have `count` ids or bags, if that is too many."""
+    if count > MAX_BATCH:
         raise ValueError(
-            f"{label} would take the batch to {MAX_BATCH - room + count:,} {what}, past the limit of "
-            f"{MAX_BATCH:,}; convert the data in parts"
+            f"{label} would take the batch to {count:,} {what}, past the limit of {MAX_BATCH:,}; "
+            "convert the data in parts"
         )
 
 
-def tell(doubts: Iterable[Doubt]) -> None:
-    """One warning for each kind of doubt. None quotes a cell, so Python shows it once for a whole stream."""
-    labels: dict[str, dict[str, None]] = {}
-    for label, doubt in doubts:
-        if doubt:
-            labels.setdefault(doubt, {})[label] = None
-    for doubt, (first, *others) in labels.items():
-        more = f", and {len(others) - 5:,} more" if len(others) > 5 else ""
-        also = f". The same goes for {', '.join(others[:5])}{more}" if others else ""
-        warn(f"{first} {doubt}{also}", UserWarning)
+def tell(doubts: object) -> None:
+    pass

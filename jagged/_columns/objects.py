@@ -1,4 +1,4 @@
-"""Columns of Python objects, as in lists and pandas' object dtype.
+"""The one reader of Python lists, which also reads pandas' object dtype.
 
 These have no buffer to read, so their cells are visited, by `map` and `chain` where possible.
 """
@@ -9,42 +9,71 @@ import operator
 import sys
 from collections.abc import Collection, Mapping, Set
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jagged._columns.column import FLOATS, Column, is_a, of_kinds, typed
-from jagged._columns.messages import check_room, too_deep
+from jagged._columns.messages import check_limit, too_deep
 from jagged.backend.devices import CPU, to_host
 from jagged.backend.dtypes import is_real
 
 # Older Parquet writers, and warehouses, wrap a list and its elements in records of one such field.
 WRAPPERS = frozenset({"list", "bag", "array", "array_element", "element", "item"})
 
+_COMMON = {int, str}
 _BAGS = (list, tuple, range, np.ndarray)
 _PLAIN = (list, tuple, range, str, bytes, int, float, Decimal, np.generic, type(None))
 _MAYBE_NAN = (*FLOATS, Decimal, np.datetime64, np.timedelta64)
 
 
-def read_objects(label: str, cells: list[Any], room: int = sys.maxsize) -> Column:
-    """A column from cells that are each a scalar, a list of scalars or missing."""
+class Flat(NamedTuple):
+    """Cells end to end."""
+
+    entries: list[Any] | np.ndarray  # an array if every bag was one, of one dtype
+    kinds: set[type]  # the types of the entries
+    lengths: list[int] | None  # entries per cell; None if no cell was a bag
+    ordered: bool = True  # False if a cell was a set
+
+
+def flatten(label: str, cells: list[Any]) -> Flat:
+    """The entries of cells that are each a scalar, a bag of scalars or missing. No entry is judged."""
     kinds = set(map(type, cells))
-    if kinds == {int} or kinds == {str}:
-        return Column(label, typed(cells, kinds))
-    ordered = kinds == {list} or not any(issubclass(kind, set | frozenset) for kind in kinds)
-    cells, kinds = _plain_cells(cells, kinds)
-    bags = [issubclass(kind, _BAGS) for kind in kinds]
-    if not any(bags):
-        return _scalars(label, cells, kinds)
-    if not all(bags):
-        missing = _missing(cells, kinds).tolist()
-        cells = [
-            cell if isinstance(cell, _BAGS) else () if gone else (cell,) for cell, gone in zip(cells, missing)
-        ]
+    if kinds <= _COMMON:
+        return Flat(cells, kinds, None)
+    ordered = True
+    if kinds != {list}:
+        if any(issubclass(kind, set | frozenset) for kind in kinds):
+            ordered = not any(isinstance(cell, set | frozenset) and len(cell) > 1 for cell in cells)
+        cells, kinds = _plain_cells(cells, kinds)
+        is_bag = [issubclass(kind, _BAGS) for kind in kinds]
+        if not any(is_bag):
+            return Flat(cells, kinds, None)
+        if not all(is_bag):
+            cells = list(map(_as_bag, cells, _missing(cells, kinds).tolist()))
     lengths = list(map(len, cells))
-    check_room(label, sum(lengths), room)
-    column = _entries(label, list(itertools.compress(cells, lengths)))
-    column.lengths, column.ordered = np.array(lengths, np.int64), ordered
+    check_limit(label, sum(lengths))
+    if np.ndarray in kinds:
+        joined = _joined_arrays(list(itertools.compress(cells, lengths)))
+        if joined is not None:
+            return Flat(joined, {joined.dtype.type}, lengths)
+    entries = list(itertools.chain.from_iterable(cells))
+    return Flat(*_plain_cells(entries, set(map(type, entries))), lengths, ordered)
+
+
+def read_objects(label: str, cells: list[Any]) -> Column:
+    """The same cells as a column."""
+    entries, kinds, lengths, ordered = flatten(label, cells)
+    if isinstance(entries, np.ndarray):
+        column = Column(label, entries)
+    elif kinds == {int} or kinds == {str}:
+        column = Column(label, typed(entries, kinds))
+    elif any(issubclass(kind, _BAGS) for kind in kinds):
+        raise too_deep(label)
+    else:
+        column = _scalars(label, entries, kinds)
+    column.lengths = None if lengths is None else np.array(lengths, np.int64)
+    column.ordered = ordered
     return column
 
 
@@ -55,25 +84,24 @@ def in_one_order(items: Set[Any]) -> list[Any]:
     return sorted(items, key=lambda item: (str(item), type(item).__name__))
 
 
-def _entries(label: str, bags: list[Any]) -> Column:
-    if set(map(type, bags)) == {np.ndarray}:
-        dtype, *others = set(map(operator.attrgetter("dtype"), bags))
-        if set(map(operator.attrgetter("ndim"), bags)) != {1}:
-            raise too_deep(label)
-        if not others and is_real(dtype):
-            return Column(label, CPU.contiguous(np.concatenate(bags)))
-    entries = list(itertools.chain.from_iterable(bags))
-    kinds = set(map(type, entries))
-    if kinds == {int} or kinds == {str}:
-        return Column(label, typed(entries, kinds))
-    entries, kinds = _plain_cells(entries, kinds)
-    if any(issubclass(kind, _BAGS) for kind in kinds):
-        raise too_deep(label)
-    return _scalars(label, entries, kinds)
+def _as_bag(cell: Any, is_missing: bool) -> Any:
+    if isinstance(cell, _BAGS):
+        return cell
+    return () if is_missing else (cell,)
+
+
+def _joined_arrays(bags: list[Any]) -> np.ndarray | None:
+    """The bags end to end, if they are flat arrays of one numeric dtype."""
+    if set(map(type, bags)) != {np.ndarray} or set(map(operator.attrgetter("ndim"), bags)) != {1}:
+        return None
+    dtype, *others = set(map(operator.attrgetter("dtype"), bags))
+    return CPU.contiguous(np.concatenate(bags)) if not others and is_real(dtype) else None
 
 
 def _plain_cells(cells: list[Any], kinds: set[type]) -> tuple[list[Any], set[type]]:
     """The cells, with those of other libraries as builtins or arrays, and their types."""
+    if kinds <= _COMMON:
+        return cells, kinds
     odd = {kind for kind in kinds if not issubclass(kind, _PLAIN)}
     if np.ndarray in odd and all(cell.ndim for cell in cells if type(cell) is np.ndarray):
         odd.remove(np.ndarray)
@@ -87,7 +115,9 @@ def _plain(cell: Any) -> Any:
     if isinstance(cell, _PLAIN):
         return cell
     if isinstance(cell, np.ndarray):
-        return cell if cell.ndim else None if np.ma.is_masked(cell) else cell[()]
+        if cell.ndim:
+            return cell
+        return None if np.ma.is_masked(cell) else cell[()]
     if isinstance(cell, set | frozenset):
         return in_one_order(cell)
     if isinstance(cell, Mapping):

@@ -14,7 +14,8 @@ from jagged.backend.kernels import item_kernel
 
 @item_kernel
 def _pack(item: int, lane: int, lanes: int, data: Array, starts: Array, offsets: Array, out: Array) -> None:
-    source, target = max(int(starts[item]), 0), max(int(offsets[item]), 0)
+    source = max(int(starts[item]), 0)
+    target = max(int(offsets[item]), 0)
     for place in range(min(min(int(offsets[item + 1]), len(out)) - target, len(data) - source)):
         out[target + place] = data[source + place]
 
@@ -67,7 +68,8 @@ class Strings:
         if isinstance(index, int | np.integer):
             raw = self.data[self.starts[index] : self.ends[index]].tobytes()
             return raw.decode("utf-8", "surrogatepass") if self.is_text else raw
-        starts, ends = np.ascontiguousarray(self.starts[index]), np.ascontiguousarray(self.ends[index])
+        starts = np.ascontiguousarray(self.starts[index])
+        ends = np.ascontiguousarray(self.ends[index])
         return Strings(self.data, starts, ends, self.is_text)
 
     def __iter__(self) -> Iterator[str | bytes]:

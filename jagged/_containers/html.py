@@ -6,15 +6,20 @@ inline, and a viewer that strips them is left with a plain table.
 
 from collections.abc import Iterable, Sequence
 from html import escape
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
-from jagged._containers.key_layout import KeyLayout
 from jagged._containers.printing import fault_text, printable
-from jagged._ops.layout import Bags, offsets_of
+from jagged._ops.layout import Arrays, offsets_of
 from jagged.backend.devices import device_of, to_host
 from jagged.backend.dtypes import Array
 
-_KEYS, _SAMPLES, _VALUES, _COLUMNS, _NAME = 12, 8, 6, 4, 40  # the most that is shown
+# The most that is shown.
+_KEYS = 12
+_SAMPLES = 8
+_VALUES = 6  # of a bag
+_COLUMNS = 4  # of a row
+_NAME = 40  # characters
+
 # In hex, since JupyterLab strips `hsl()` from a notebook that its reader has not yet run.
 _COLOURS = ("#478cd1", "#d18c47", "#47d175", "#ba47d1", "#d14747", "#47d1d1")
 _CELL = "padding:3px 6px;text-align:left"
@@ -69,21 +74,21 @@ def _items(array: Array) -> list[str]:
     return [" ".join(map(_number, row)) + rest for row in to_host(array[:, :_COLUMNS]).tolist()]
 
 
-def _bag(bags: Bags, start: int, end: int, colour: int) -> str:
+def _bag(arrays: Arrays, start: int, end: int, colour: int) -> str:
     if start == end:
         return faint("&empty;")
     shown = slice(start, min(end, start + _VALUES))
-    items = _items(bags.values[shown])
-    if bags.weights is not None:
-        items = [item + faint(f"&times;{w}") for item, w in zip(items, _items(bags.weights[shown]))]
+    items = _items(arrays.values[shown])
+    if arrays.weights is not None:
+        items = [item + faint(f"&times;{w}") for item, w in zip(items, _items(arrays.weights[shown]))]
     if end > shown.stop:
         items.append(faint(f"+{end - shown.stop:,}"))
-    return box((" " if bags.values.ndim == 1 else "<br>").join(items), colour)
+    return box((" " if arrays.values.ndim == 1 else "<br>").join(items), colour)
 
 
-def _bag_cells(bags: Bags, first: int, number: int, colour: int) -> list[str]:
-    offsets = to_host(offsets_of(bags)[first : first + min(number, _SAMPLES) + 1]).tolist()
-    cells = [_bag(bags, start, end, colour) for start, end in pairwise(offsets)]
+def _bag_cells(arrays: Arrays, first: int, number: int, colour: int) -> list[str]:
+    offsets = to_host(offsets_of(arrays)[first : first + min(number, _SAMPLES) + 1]).tolist()
+    cells = [_bag(arrays, start, end, colour) for start, end in pairwise(offsets)]
     return cells + [MORE] * (number > _SAMPLES)
 
 
@@ -91,37 +96,45 @@ def _numbered(number: int) -> list[str]:
     return [*map(str, range(min(number, _SAMPLES)))] + [MORE] * (number > _SAMPLES)
 
 
-def _about_values(bags: Bags) -> list[str]:
-    weighted = [] if bags.weights is None else ["weighted"]
-    return [count(len(bags.values), f"{bags.values.dtype.name} value"), *weighted, bags.device.name]
+def _about_values(arrays: Arrays) -> list[str]:
+    weighted = [] if arrays.weights is None else ["weighted"]
+    return [count(len(arrays.values), f"{arrays.values.dtype.name} value"), *weighted, arrays.device.name]
 
 
-def _fault(title: str, bags: Bags) -> str | None:
-    text = fault_text(title, bags.fault)
+def _fault(title: str, arrays: Arrays) -> str | None:
+    text = fault_text(title, arrays.fault)
     return text and f"<pre>{escape(text)}</pre>"
 
 
-def jagged_tensor(bags: Bags) -> str:
-    if fault := _fault("JaggedTensor", bags):
+def jagged_tensor(arrays: Arrays) -> str:
+    if fault := _fault("JaggedTensor", arrays):
         return fault
-    facts = [count(bags.num_bags, "bag"), *_about_values(bags)]
-    return table("JaggedTensor", facts, _numbered(bags.num_bags), [_bag_cells(bags, 0, bags.num_bags, 0)])
+    facts = [count(arrays.num_bags, "bag"), *_about_values(arrays)]
+    return table(
+        "JaggedTensor", facts, _numbered(arrays.num_bags), [_bag_cells(arrays, 0, arrays.num_bags, 0)]
+    )
 
 
-def keyed_jagged_tensor(layout: KeyLayout, bags: Bags) -> str:
-    if fault := _fault("KeyedJaggedTensor", bags):
+def keyed_jagged_tensor(
+    keys: tuple[str, ...],
+    strides: tuple[int, ...],
+    samples: int,
+    arrays: Arrays,
+    variable: bool,
+    inverse: Array | None,
+) -> str:
+    if fault := _fault("KeyedJaggedTensor", arrays):
         return fault
-    keys, strides = layout.keys, layout.strides
     rows = [
-        [name(key), *_bag_cells(bags, first, stride, k)]
-        for k, (key, first, stride) in enumerate(zip(keys[:_KEYS], layout.firsts, strides))
+        [name(key), *_bag_cells(arrays, first, stride, k)]
+        for k, (key, first, stride) in enumerate(zip(keys[:_KEYS], accumulate(strides, initial=0), strides))
     ]
     if len(keys) > _KEYS:
         rows.append([faint(f"+{len(keys) - _KEYS:,} more")])
-    facts = [count(len(keys), "key"), count(layout.samples, "sample"), *_about_values(bags)]
-    if layout.inverse is not None:
+    facts = [count(len(keys), "key"), count(samples, "sample"), *_about_values(arrays)]
+    if inverse is not None:
         facts.append("stored bags, before inverse_indices")
-    head = ["bag" if layout.variable else "sample", *_numbered(max(strides, default=0))]
+    head = ["bag" if variable else "sample", *_numbered(max(strides, default=0))]
     return table("KeyedJaggedTensor", facts, head, rows)
 
 

@@ -1,5 +1,7 @@
 """One feature's bags."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any, Self, SupportsIndex, cast, overload
@@ -20,11 +22,12 @@ from jagged._arguments import (
     shared_device,
 )
 from jagged._containers import html, printing
-from jagged._containers.container import Container, as_bags, as_lists, blanked, checked
+from jagged._containers.container import Container, Trim, as_arrays, checked
 from jagged._containers.marks import Mark
 from jagged._ops import faults, padding, rearrange, select
-from jagged._ops.layout import Bags, offsets_from_lengths
-from jagged.backend.devices import CPU, common_device, device_of, follows_data
+from jagged._ops.layout import Arrays, offsets_from_lengths
+from jagged._ops.padding import Side
+from jagged.backend.devices import CPU, Device, common_device, device_of, follows_data
 from jagged.backend.dtypes import INT64, Array
 
 Bag = Array | Sequence[Any]
@@ -46,13 +49,14 @@ class JaggedTensor(Container):
         lengths: ArrayLike | None = None,
         offsets: ArrayLike | None = None,
     ) -> None:
-        self._hold(checked(as_bags(values, weights, lengths, offsets)))
+        self._hold(checked(as_arrays(values, weights, lengths, offsets)))
 
     @classmethod
-    def _of(cls, bags: Bags, mark: Mark | None = None) -> Self:
+    def _trusted(cls, arrays: Arrays, mark: Mark | None = None) -> Self:
+        """A tensor made with no checks and no copies."""
         self = cls.__new__(cls)
         self._mark = mark
-        self._hold(bags)
+        self._hold(arrays)
         return self
 
     @classmethod
@@ -96,17 +100,17 @@ class JaggedTensor(Container):
         self = cls(flat, weights, lengths)
         if device is not CPU:
             too_long = device.xp.any(lengths > values.shape[1]).astype(INT64) * faults.MALFORMED
-            self._hold(self._bags._replace(fault=device.xp.maximum(self._bags.fault, too_long)))
+            self._fault = device.xp.maximum(self._fault, too_long)
         return self
 
     @classmethod
     @follows_data
-    def empty_like(cls, jt: "JaggedTensor", device: DeviceLike | None = None) -> Self:
+    def empty_like(cls, jt: JaggedTensor, device: DeviceLike | None = None) -> Self:
         """No bags, in the dtypes of `jt`. With a `device`, bags of its lengths there, filled with zeros."""
-        return cls._of(blanked(jt._bags, device is not None)).to(device or jt._device)
+        return cls._trusted(jt._zeroed(keep_bags=device is not None)).to(device or jt._device)
 
     def __len__(self) -> int:
-        return self._bags.num_bags
+        return self._arrays().num_bags
 
     def __bool__(self) -> bool:
         return True  # so that `if tensor:` tells a tensor from None, even one with no bags
@@ -134,12 +138,12 @@ class JaggedTensor(Container):
         bag = checked_integer(cast(int, index), "the position", -INT64_MAX)
         if not -len(self) <= bag < len(self):
             raise IndexError(f"there is no bag {bag} among {len(self)}")
-        start, end = faults.read(self.offsets()[bag % len(self) :][:2], self._bags.fault)
+        start, end = faults.read(self.offsets()[bag % len(self) :][:2], self._fault)
         return self.values()[start:end]
 
     @follows_data
     def _views(self, array: Array) -> list[Array]:
-        return [array[start:end] for start, end in pairwise(faults.read(self.offsets(), self._bags.fault))]
+        return [array[start:end] for start, end in pairwise(faults.read(self.offsets(), self._fault))]
 
     def to_dense(self) -> list[Array]:
         """A view of each bag's values."""
@@ -147,29 +151,37 @@ class JaggedTensor(Container):
 
     def to_dense_weights(self) -> list[Array] | None:
         """A view of each bag's weights, or None."""
-        return None if self._bags.weights is None else self._views(self.weights())
+        return None if self._weights is None else self._views(self.weights())
 
     @follows_data
-    def _padded(self, array: Array, length: int | None, padding_value: Number) -> Array:
+    def _padded(self, array: Array, length: int | None, padding_value: Number, side: Side) -> Array:
         if length is None:
-            length = padding.longest_bag(self.offsets(), self._bags.fault)
+            length = padding.longest_bag(self.offsets(), self._fault)
         length = checked_integer(length, "desired_length")
-        return padding.pad(self._device, array, self.offsets(), length, padding_value)
+        return padding.pad(self._device, array, self.offsets(), length, padding_value, side)
 
-    def to_padded_dense(self, desired_length: int | None = None, padding_value: Number = 0) -> Array:
-        """A row per bag, cut or padded on the right to `desired_length`: by default, the longest bag's.
+    def to_padded_dense(
+        self, desired_length: int | None = None, padding_value: Number = 0, *, side: Side = "right"
+    ) -> Array:
+        """A row per bag, cut or padded to `desired_length`, which by default is the longest bag's.
 
-        >>> JaggedTensor([3, 7, 5], lengths=[2, 0, 1]).to_padded_dense(padding_value=-1).tolist()
+        Both happen on the `side` given, so "left" keeps the newest values and ends each row with them.
+
+        >>> bags = JaggedTensor([3, 7, 9, 5], lengths=[3, 0, 1])
+        >>> bags.to_padded_dense(2, -1).tolist()
         [[3, 7], [-1, -1], [5, -1]]
+        >>> bags.to_padded_dense(2, -1, side="left").tolist()
+        [[7, 9], [-1, -1], [-1, 5]]
         """
-        return self._padded(self.values(), desired_length, padding_value)
+        return self._padded(self._values, desired_length, padding_value, side)
 
     def to_padded_dense_weights(
-        self, desired_length: int | None = None, padding_value: Number = 0
+        self, desired_length: int | None = None, padding_value: Number = 0, *, side: Side = "right"
     ) -> Array | None:
         """The same for the weights, or None."""
-        weights = self._bags.weights
-        return None if weights is None else self._padded(weights, desired_length, padding_value)
+        if self._weights is None:
+            return None
+        return self._padded(self._weights, desired_length, padding_value, side)
 
     @follows_data
     def index_select(self, indices: ArrayLike, selected_lengths_sum: int | None = None) -> Self:
@@ -177,37 +189,52 @@ class JaggedTensor(Container):
 
         With positions and the result's number of values, no device is read.
         """
-        count, size = len(self), as_size_or_none(selected_lengths_sum, "selected_lengths_sum")
+        size = as_size_or_none(selected_lengths_sum, "selected_lengths_sum")
+        count = len(self)
         indices = select.as_samples(select.as_positions(indices, count), count, self._device)
-        return self._of(
-            select.select(self._with_offsets().without_lengths(), 1, count, indices, size), self._mark
-        )
+        return self._holding(select.select(self._by_offsets(), 1, count, indices, size))
 
-    @follows_data
     def keep_last(self, n: int, kept_lengths_sum: int | None = None) -> Self:
         """The last `n` values of each bag. With the result's number of values, no device is read."""
-        size = as_size_or_none(kept_lengths_sum, "kept_lengths_sum")
-        return self._of(
-            rearrange.keep_last(self._complete(), [(len(self), checked_integer(n, "n"))], size), self._mark
-        )
+        return self._trimmed(rearrange.keep_last, n, kept_lengths_sum)
+
+    def drop_first(self, n: int, kept_lengths_sum: int | None = None) -> Self:
+        """Each bag without its first `n` values. Otherwise as `keep_last`."""
+        return self._trimmed(rearrange.drop_first, n, kept_lengths_sum)
+
+    def drop_last(self, n: int, kept_lengths_sum: int | None = None) -> Self:
+        """Each bag without its last `n` values. With `drop_first`, it cuts sequences into inputs and targets.
+
+        >>> seen = JaggedTensor([3, 7, 9, 5], lengths=[3, 1])
+        >>> seen.drop_last(1).to_lists(), seen.drop_first(1).to_lists()
+        ([[3, 7], []], [[7, 9], []])
+        """
+        return self._trimmed(rearrange.drop_last, n, kept_lengths_sum)
+
+    @follows_data
+    def _trimmed(self, trim: Trim, n: int, size: int | None) -> Self:
+        size = as_size_or_none(size, "kept_lengths_sum")
+        return self._holding(trim(self._complete(), [(len(self), checked_integer(n, "n"))], size))
 
     @follows_data
     def to_lists(self) -> list[list[Any]]:
         """The values as a Python list per bag."""
-        return as_lists(self._with_offsets())
+        return self._lists()
 
     @follows_data
     def _repr_html_(self) -> str:
-        return html.jagged_tensor(self._with_offsets())
+        return html.jagged_tensor(self._by_offsets())
 
     @follows_data
     def __repr__(self) -> str:
-        return printing.jagged_tensor(self._with_offsets())
+        return printing.jagged_tensor(self._by_offsets())
 
 
-def jagged_tensor_of(bags: Bags, mark: Mark | None = None) -> JaggedTensor:
-    """No checks and no copies."""
-    return JaggedTensor._of(bags, mark)
+def trusted_jagged_tensor(
+    device: Device, values: Array, lengths: Array, fault: Array | None = None
+) -> JaggedTensor:
+    """A tensor made with no checks and no copies."""
+    return JaggedTensor._trusted(Arrays(device, values, None, lengths.view(), None, fault))
 
 
 def _end_to_end(bags: Sequence[Bag], name: str) -> Array:

@@ -1,5 +1,7 @@
 """A dense array with named blocks."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Self
@@ -8,12 +10,20 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jagged._arguments import ArrayLike, DeviceLike, as_keys, as_numbers, checked_integer
-from jagged._columns.messages import brief
+from jagged._columns.messages import brief, look_up
 from jagged._containers import html
-from jagged._containers.key_layout import look_up
 from jagged._containers.printing import abridged
-from jagged._containers.state import State, Stateful, derived
-from jagged.backend.devices import CPU, common_device, device_of, follows_data, get_device, move, to_host
+from jagged._containers.state import Stateful, derived
+from jagged.backend.devices import (
+    CPU,
+    Device,
+    common_device,
+    device_of,
+    follows_data,
+    get_device,
+    move,
+    to_host,
+)
 from jagged.backend.dtypes import Array
 
 _NDIMS = (1, 2, 3)
@@ -72,9 +82,6 @@ class KeyedTensor(Stateful):
             key: (*before, slice(*span)) for key, span in zip(self._keys, pairwise(self.offset_per_key()))
         }
 
-    def _state(self) -> State:
-        return {name: item for name, item in super()._state().items() if name != "_blocks"}
-
     def keys(self) -> list[str]:
         """The keys, in the order of their blocks."""
         return list(self._keys)
@@ -113,13 +120,14 @@ class KeyedTensor(Stateful):
     @follows_data
     def to(self, device: DeviceLike) -> Self:
         """This tensor on "cpu", "cuda" or a numbered GPU such as "cuda:1"."""
-        twin, target = self.__copy__(), get_device(device)
-        twin._values, twin._device = move(self._values, target), target
+        twin = self.__copy__()
+        twin._device = get_device(device)
+        twin._values = move(self._values, twin._device)
         return twin
 
     @staticmethod
     @follows_data
-    def regroup(keyed_tensors: Sequence["KeyedTensor"], groups: Sequence[Sequence[str]]) -> list[Array]:
+    def regroup(keyed_tensors: Sequence[KeyedTensor], groups: Sequence[Sequence[str]]) -> list[Array]:
         """One new array per group, holding the named blocks in order. Keys may repeat.
 
         >>> pooled = KeyedTensor(["a", "b"], [1, 2], [[1, 2, 3]])
@@ -136,7 +144,7 @@ class KeyedTensor(Stateful):
 
     @staticmethod
     def regroup_as_dict(
-        keyed_tensors: Sequence["KeyedTensor"], groups: Sequence[Sequence[str]], keys: Sequence[str]
+        keyed_tensors: Sequence[KeyedTensor], groups: Sequence[Sequence[str]], keys: Sequence[str]
     ) -> dict[str, Array]:
         """`regroup`, with a name for each group."""
         if len(keys) != len(groups):
@@ -162,7 +170,8 @@ class KeyedTensor(Stateful):
 
     @follows_data
     def __repr__(self) -> str:
-        offsets, before = self.offset_per_key(), (slice(None),) * self._key_dim
+        offsets = self.offset_per_key()
+        before = (slice(None),) * self._key_dim
 
         def line(k: int) -> str:
             start = f"    {brief(self._keys[k])}: "
@@ -175,11 +184,15 @@ class KeyedTensor(Stateful):
         return "\n".join(["KeyedTensor({", *abridged(len(self._keys), line), f"}}, {summary})"])
 
 
-def trusted_keyed_tensor(keys: tuple[str, ...], dims: tuple[int, ...], values: Array) -> KeyedTensor:
-    """No checks and no copies."""
+def trusted_keyed_tensor(
+    keys: tuple[str, ...], dims: tuple[int, ...], values: Array, device: Device | None = None
+) -> KeyedTensor:
+    """A tensor made with no checks and no copies."""
     tensor = KeyedTensor.__new__(KeyedTensor)
-    tensor._keys, tensor._length_per_key = keys, dims
-    tensor._values, tensor._device = values, device_of(values)
+    tensor._keys = keys
+    tensor._length_per_key = dims
+    tensor._values = values
+    tensor._device = device or device_of(values)
     return tensor
 
 

@@ -13,19 +13,18 @@ FUNCTION_MARK = (0, 0)  # a plain function has no token, and evicts nothing
 
 def mark_of_encoder(encoder: object) -> Mark:
     """The mark for the rows that `encoder` gives next."""
-    take_mark = getattr(encoder, "_mark", None)
+    take_mark = None if isinstance(encoder, type) else getattr(encoder, "_mark", None)
     return take_mark() if callable(take_mark) else FUNCTION_MARK
 
 
 def joined_marks(parts: Iterable[tuple[str, Mark | None]]) -> dict[str, Mark]:
     """The marks of a batch made of keyed parts. A key keeps its oldest mark, if all its parts have one."""
-    marks: dict[str, Mark] = {}
-    unmarked = set()
+    by_key: dict[str, list[Mark | None]] = {}
     for key, mark in parts:
-        if mark is None:
-            unmarked.add(key)
-        elif marks.get(key, FUNCTION_MARK) == FUNCTION_MARK:
-            marks[key] = mark
-        elif mark != FUNCTION_MARK and mark[1] < marks[key][1]:
-            marks[key] = mark
-    return {key: mark for key, mark in marks.items() if key not in unmarked}
+        by_key.setdefault(key, []).append(mark)
+    joined = {}
+    for key, marks in by_key.items():
+        if None not in marks:
+            with_clocks = [mark for mark in marks if mark and mark != FUNCTION_MARK]
+            joined[key] = min(with_clocks, key=lambda mark: mark[1], default=FUNCTION_MARK)
+    return joined

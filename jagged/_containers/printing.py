@@ -1,11 +1,11 @@
 """Reprs that show data, within a size limit."""
 
 from collections.abc import Callable
+from itertools import accumulate
 
 from jagged._columns.messages import brief
-from jagged._containers.key_layout import KeyLayout
 from jagged._ops import faults
-from jagged._ops.layout import Bags, offsets_of
+from jagged._ops.layout import Arrays, offsets_of
 from jagged.backend.devices import to_host
 from jagged.backend.dtypes import Array
 
@@ -49,26 +49,30 @@ def fault_text(name: str, fault: Array | None) -> str | None:
     return None
 
 
-def jagged_tensor(bags: Bags) -> str:
-    if text := fault_text("JaggedTensor", bags.fault):
+def jagged_tensor(arrays: Arrays) -> str:
+    if text := fault_text("JaggedTensor", arrays.fault):
         return text
-    offsets, summary = offsets_of(bags), f"dtype={bags.values.dtype}, device={bags.device.name!r}"
-    weighted = "" if bags.weights is None else f", weights={_bags_text(bags.weights, offsets)}"
-    return f"JaggedTensor({_bags_text(bags.values, offsets)}{weighted}, {summary})"
+    offsets = offsets_of(arrays)
+    summary = f"dtype={arrays.values.dtype}, device={arrays.device.name!r}"
+    weighted = "" if arrays.weights is None else f", weights={_bags_text(arrays.weights, offsets)}"
+    return f"JaggedTensor({_bags_text(arrays.values, offsets)}{weighted}, {summary})"
 
 
-def keyed_jagged_tensor(layout: KeyLayout, bags: Bags) -> str:
-    if text := fault_text("KeyedJaggedTensor", bags.fault):
+def keyed_jagged_tensor(
+    keys: tuple[str, ...], strides: tuple[int, ...], samples: int, arrays: Arrays, variable: bool
+) -> str:
+    if text := fault_text("KeyedJaggedTensor", arrays.fault):
         return text
-    edge = _EDGE if bags.values.ndim == 1 else 1  # rows add a fourth level of nesting
+    edge = _EDGE if arrays.values.ndim == 1 else 1  # rows add a fourth level of nesting
+    first_bags = [0, *accumulate(strides)]
 
     def line(k: int) -> str:
-        offsets = offsets_of(bags)[layout.firsts[k] : layout.firsts[k + 1] + 1]
-        weighted = "" if bags.weights is None else f" weights={_bags_text(bags.weights, offsets, edge)},"
-        return f"    {brief(layout.keys[k])}: {_bags_text(bags.values, offsets, edge)},{weighted}"
+        offsets = offsets_of(arrays)[first_bags[k] : first_bags[k + 1] + 1]
+        weighted = "" if arrays.weights is None else f" weights={_bags_text(arrays.weights, offsets, edge)},"
+        return f"    {brief(keys[k])}: {_bags_text(arrays.values, offsets, edge)},{weighted}"
 
-    summary = f"stride={layout.samples}, dtype={bags.values.dtype}, device={bags.device.name!r}"
-    if layout.variable:
-        strides = abridged(len(layout.keys), lambda k: str(layout.strides[k]))
-        summary += f", stride_per_key=[{', '.join(strides)}]"
-    return "\n".join(["KeyedJaggedTensor({", *abridged(len(layout.keys), line, 6), f"}}, {summary})"])
+    summary = f"stride={samples}, dtype={arrays.values.dtype}, device={arrays.device.name!r}"
+    if variable:
+        shown = abridged(len(keys), lambda k: str(strides[k]))
+        summary += f", stride_per_key=[{', '.join(shown)}]"
+    return "\n".join(["KeyedJaggedTensor({", *abridged(len(keys), line, 6), f"}}, {summary})"])

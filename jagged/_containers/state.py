@@ -1,5 +1,7 @@
 """How containers are pickled and copied, and how they keep what they work out."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
@@ -25,12 +27,15 @@ class derived(Generic[Value]):
 
 
 class Stateful(PickledByName):
-    """State is builtins and arrays, named as in release 0.1.0. Only pickling takes the arrays to the host."""
+    """An object whose state is builtins and arrays. Only pickling takes the arrays to the host."""
 
     _device: Device
 
     def _state(self) -> State:
-        return {**vars(self), "_device": self._device.name}
+        """The attributes, less those that can be derived again."""
+        is_derived = {name: isinstance(getattr(type(self), name, None), derived) for name in vars(self)}
+        state = {name: item for name, item in vars(self).items() if not is_derived[name]}
+        return state | {"_device": self._device.name}
 
     def _restore(self, state: State) -> None:
         vars(self).update(state, _device=device_of(state["_values"]))

@@ -11,24 +11,24 @@ from jagged._columns.column import Column, is_a
 from jagged._columns.frames import ColumnData
 from jagged._columns.messages import brief
 from jagged._columns.sources import read_column
-from jagged._containers.by_key import views
-from jagged._containers.convert.batch import Arguments, assemble, check_samples, checked_keys
-from jagged._containers.key_layout import KeyLayout, look_up
-from jagged._ops.layout import Bags, lengths_of, offsets_of
+from jagged._containers.convert.columns import Converted, assemble, check_samples, checked_keys
+from jagged._containers.jagged_tensor import JaggedTensor
 
 
-def from_scipy(matrices: Mapping[str, ColumnData], weighted: bool) -> Arguments:
+def from_scipy(matrices: Mapping[str, ColumnData], weighted: bool) -> Converted:
     if not isinstance(matrices, Mapping):
         raise TypeError(f"expected a dict such as {{'key': matrix}}, got {type(matrices).__name__}")
-    keys, columns, weights = checked_keys(list(matrices)), [], []
+    keys = checked_keys(list(matrices))
     labelled = [(f"matrix {brief(key)}", matrix) for key, matrix in matrices.items()]
     for label, matrix in labelled:
         if not is_a(matrix, "scipy.sparse", "sparray", "spmatrix"):
             raise TypeError(f"{label} must be a SciPy sparse matrix, got {type(matrix).__name__}")
         if matrix.ndim != 2:
             raise ValueError(f"{label} must be 2-D, got shape {matrix.shape}")
-    # Before CSR, which takes memory for every row.
+    # The limit comes first, because CSR takes memory for every row.
     check_samples([(label, matrix.shape[0]) for label, matrix in labelled])
+    columns = []
+    weights = []
     for label, matrix in labelled:
         csr = matrix.tocsr()
         if not csr.has_canonical_format:
@@ -38,29 +38,25 @@ def from_scipy(matrices: Mapping[str, ColumnData], weighted: bool) -> Arguments:
         weights.append(
             replace(read_column(label, csr.data[: csr.nnz]), lengths=lengths) if weighted else None
         )
-    return assemble(keys, columns, weights)
+    return keys, assemble(columns, weights), {}
 
 
-def to_scipy(layout: KeyLayout, bags: Bags, num_columns: int | Mapping[str, int]) -> dict[str, Any]:
-    """`bags` is on the host, and the layout has no inverse indices."""
+def to_scipy(key: str, bags: JaggedTensor, num_columns: int) -> Any:
+    """One key's bags, which are on the host, as a `csr_array`."""
     from scipy.sparse import csr_array
 
-    if bags.values.dtype.kind not in "iu":
-        raise TypeError(f"values must be integers to serve as columns, got {bags.values.dtype}")
-    widths = num_columns if isinstance(num_columns, Mapping) else dict.fromkeys(layout.keys, num_columns)
-    matrices, bags = {}, bags._replace(lengths=lengths_of(bags))
-    for key, width in widths.items():
-        k, width = look_up(key, layout.positions), checked_integer(width, "num_columns")
-        own = views(layout, bags, k, k + 1)
-        ids, offsets, weights = own.values, offsets_of(own), own.weights
-        # SciPy would take a bad column on trust, and read out of bounds later.
-        if (outside := (ids < 0) | (ids >= width)).any():
-            place = outside.argmax()
-            sample = np.searchsorted(offsets, place, "right") - 1
-            raise IndexError(f"key {key!r}, sample {sample}: id {ids[place]} is outside the {width} columns")
-        # Copies, because SciPy sorts and merges entries in place.
-        data = np.ones(len(ids), np.float32) if weights is None else weights.astype(np.float32)
-        index = np.int32 if max(width, len(ids)) < 2**31 else np.int64
-        arrays = data, ids.astype(index), offsets.astype(index)
-        matrices[key] = csr_array(arrays, shape=(len(offsets) - 1, width))
-    return matrices
+    ids = bags.values()
+    offsets = bags.offsets()
+    if ids.dtype.kind not in "iu":
+        raise TypeError(f"values must be integers to serve as columns, got {ids.dtype}")
+    width = checked_integer(num_columns, "num_columns")
+    # SciPy would take a bad column on trust, and read out of bounds later.
+    if (outside := (ids < 0) | (ids >= width)).any():
+        place = outside.argmax()
+        sample = np.searchsorted(offsets, place, "right") - 1
+        raise IndexError(f"key {key!r}, sample {sample}: id {ids[place]} is outside the {width} columns")
+    # All three arrays are copied, because SciPy sorts and merges entries in place.
+    weights = bags.weights_or_none()
+    data = np.ones(len(ids), np.float32) if weights is None else weights.astype(np.float32)
+    index = np.int32 if max(width, len(ids)) < 2**31 else np.int64
+    return csr_array((data, ids.astype(index), offsets.astype(index)), shape=(len(bags), width))

@@ -1,5 +1,7 @@
 """TorchRec's KeyedJaggedTensor, which has the same layout."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -7,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jagged._columns.column import is_a
-from jagged._containers.key_layout import KeyLayout
-from jagged._ops.layout import Bags, lengths_of
+from jagged._ops.layout import Arrays, lengths_of
 from jagged.backend.dtypes import Array, dtype_named, is_bfloat16
 
 if TYPE_CHECKING:
@@ -16,21 +17,21 @@ if TYPE_CHECKING:
     from torchrec import KeyedJaggedTensor
 
 
-def _on_host(tensor: "Tensor") -> Array:
-    torch, tensor = sys.modules["torch"], tensor.detach().cpu()
+def _on_host(tensor: Tensor) -> Array:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
     return tensor.numpy()
 
 
-def from_torchrec(
-    kjt: "KeyedJaggedTensor", to_array: Callable[["Tensor"], Array] = _on_host
-) -> dict[str, Any]:
+def from_torchrec(kjt: KeyedJaggedTensor, to_array: Callable[[Tensor], Array] = _on_host) -> dict[str, Any]:
     """The arguments of our constructor."""
     if not is_a(kjt, "torchrec.sparse.jagged_tensor", "KeyedJaggedTensor"):
         kind = type(kjt)
         raise TypeError(f"expected TorchRec's KeyedJaggedTensor, got {kind.__module__}.{kind.__name__}")
-    weights, inverse = kjt.weights_or_none(), kjt.inverse_indices_or_none()
+    weights = kjt.weights_or_none()
+    inverse = kjt.inverse_indices_or_none()
     return {
         "keys": kjt.keys(),
         "values": to_array(kjt.values()),
@@ -41,15 +42,17 @@ def from_torchrec(
     }
 
 
-def to_torchrec(layout: KeyLayout, bags: Bags) -> "KeyedJaggedTensor":
-    """`bags` is on the host."""
+def to_torchrec(
+    keys: list[str], stride_per_key: tuple[int, ...] | None, inverse: Array | None, arrays: Arrays
+) -> KeyedJaggedTensor:
+    """The arrays are on the host."""
     try:
         import torch
         from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
     except ImportError as error:
         raise ImportError(f"to_torchrec needs PyTorch and TorchRec: {error}") from error
 
-    def tensor(array: Array | None) -> "Tensor | None":
+    def tensor(array: Array | None) -> Tensor | None:
         if array is None:
             return None
         array = np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"])  # no tensor is read-only
@@ -58,10 +61,10 @@ def to_torchrec(layout: KeyLayout, bags: Bags) -> "KeyedJaggedTensor":
         return torch.from_numpy(array)
 
     return KeyedJaggedTensor(
-        list(layout.keys),
-        tensor(bags.values),
-        tensor(bags.weights),
-        tensor(lengths_of(bags)),
-        stride_per_key_per_rank=[[stride] for stride in layout.strides] if layout.variable else None,
-        inverse_indices=None if layout.inverse is None else (list(layout.keys), tensor(layout.inverse)),
+        keys,
+        tensor(arrays.values),
+        tensor(arrays.weights),
+        tensor(lengths_of(arrays)),
+        stride_per_key_per_rank=None if stride_per_key is None else [[n] for n in stride_per_key],
+        inverse_indices=None if inverse is None else (list(keys), tensor(inverse)),
     )

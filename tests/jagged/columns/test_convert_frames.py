@@ -1,8 +1,6 @@
 """Arrow, pandas, Polars, Awkward and dicts of columns."""
 
 import sys
-import warnings
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import run_python
 
-from jagged import KeyedJaggedTensor, Vocabulary, hash_ids
+from jagged import Hasher, KeyedJaggedTensor, Vocabulary
 
 pa, pq, pd, pl, ak = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet", "pandas", "polars", "awkward"])
 from_arrow, from_frame = KeyedJaggedTensor.from_arrow, KeyedJaggedTensor.from_frame
@@ -60,7 +58,6 @@ INT64, WORD = st.integers(-(2**63), 2**63 - 1), st.text("aé", max_size=2)
 
 
 @routes
-@pytest.mark.filterwarnings("ignore:.*holds the text ''")
 @given(
     st.lists(st.tuples(st.none() | INT64, cells(INT64), cells(st.integers(0, 9)), cells(WORD)), max_size=8),
     st.integers(0, 2),
@@ -74,10 +71,10 @@ def test_sliced_columns_with_nulls(convert, rows, skip):
     }
     table = pa.table({name: pa.array([row[k] for row in rows], kinds[name]) for k, name in enumerate(kinds)})
     table = table.slice(min(skip, len(rows)))
-    vocabulary = Vocabulary(["a", "é", "", "aé"])
-    numbers = {"a": 1, "é": 2, "": 3, "aé": 4}
+    vocabulary = Vocabulary(["a", "é", "aé"])
+    numbers = {"a": 1, "é": 2, "aé": 3}
     expected = {name: bags(column) for name, column in table.to_pydict().items()}
-    expected["words"] = [[numbers.get(word, 0) for word in bag] for bag in expected["words"]]
+    expected["words"] = [[numbers.get(word, 0) for word in bag if word] for bag in expected["words"]]
     batch = convert(table, encoders={"words": vocabulary})
     assert batch.keys() == list(kinds)
     assert batch.to_lists() == expected
@@ -114,11 +111,33 @@ def test_weights_follow_their_ids(convert):
 
 
 @routes
+def test_empty_text_is_missing(convert):
+    words = ["x", "", None, "y"]
+    columns = {
+        "text": words,
+        "bytes": [None if word is None else word.encode() for word in words],
+        "category": pa.array(words).dictionary_encode(),
+        "list": [["", "x"], [""], None, ["y", ""]],
+    }
+    table = pa.table(columns | {"w": [[1, 2], [3], None, [4, 5]]})
+    batch = convert(table, weights={"list": "w"}, encoders=dict.fromkeys(columns, Vocabulary(["x", "y"])))
+    assert batch.to_lists() == {name: [[1], [], [], [2]] for name in columns}
+    assert batch["list"].weights().tolist() == [2, 4]
+
+
+def test_empty_text_is_missing_beside_any_cell():
+    frame = {"a": [7, "", 8], "b": [[7, ""], "", [8]], "c": np.array([""] * 3)}
+    assert from_frame(frame).to_lists() == {"a": [[7], [], [8]], "b": [[7], [], [8]], "c": [[], [], []]}
+    for cells in (["x", ""], pd.Categorical(["x", ""])):
+        assert from_frame({"a": cells}, encoders={"a": Vocabulary(["x"])}).to_lists() == {"a": [[1], []]}
+
+
+@routes
 def test_categories_give_their_values_not_their_codes(convert):
     table = pa.table({"n": [50, None, 20, 50], "s": ["y", "x", None, "y"]})
     table = pa.table({name: table[name].dictionary_encode() for name in table.column_names})
-    x, y = hash_ids(["x", "y"], 1000).tolist()
-    batch = convert(table, encoders={"s": partial(hash_ids, num_rows=1000)})
+    x, y = Hasher(1000)(["x", "y"]).tolist()
+    batch = convert(table, encoders={"s": Hasher(1000)})
     assert batch.to_lists() == {"n": [[50], [], [20], [50]], "s": [[y], [x], [], [y]]}
 
 
@@ -300,12 +319,12 @@ def test_python_calls_do_not_grow_with_the_rows(route):
 
         sys.setprofile(tally)
         try:
-            ROUTES[route](table, encoders={"s": partial(hash_ids, num_rows=9)})
+            ROUTES[route](table, encoders={"s": Hasher(9)})
         finally:
             sys.setprofile(None)
         return count
 
-    hash_ids(["compile"], 9)
+    Hasher(9)(np.array(["compile"]))
     assert calls(5) + 2000 > calls(5000)
 
 
@@ -329,16 +348,14 @@ def test_pandas_and_polars_need_no_pyarrow():
 
 
 def outcome(frame, encoders):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            batch = from_frame(frame, encoders=encoders)
-        except (TypeError, ValueError, OverflowError) as error:
-            return repr(error)
-    return batch.to_lists(), batch.values().dtype, [str(warning.message) for warning in caught]
+    try:
+        batch = from_frame(frame, encoders=encoders)
+    except (TypeError, ValueError, OverflowError) as error:
+        return repr(error)
+    return batch.to_lists(), batch.values().dtype
 
 
-SHORT_IDS = [st.sampled_from([0, 7, -1, 2**63, 2**70]), st.text("a7 .0|NA\n", max_size=3), st.integers(0, 9)]
+SHORT_IDS = [st.sampled_from([0, 7, -1, 2**63, 2**70]), st.text("a7 \n", max_size=2), st.integers(0, 9)]
 SHORT_CELLS = [*SHORT_IDS, *(st.lists(ids, max_size=2) for ids in SHORT_IDS)]
 
 

@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from jagged import Hasher, KeyedJaggedTensor, Vocabulary, hash_ids
+from jagged import Hasher, KeyedJaggedTensor, Vocabulary
 from jagged._columns.frames import frame_columns
 from jagged._columns.sources import read_column
 
@@ -24,7 +24,7 @@ pa, pq, csv, pd, pl, ak = map(
 )
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 from_frame = KeyedJaggedTensor.from_frame
-hashed = partial(hash_ids, num_rows=10**9)
+hashed = Hasher(10**9)
 
 PARQUET = {
     "arrow": pq.read_table,
@@ -110,7 +110,7 @@ def test_a_custom_encoder_sees_what_is_no_id(read, column, value, error, message
     frame = read(parquet(a=column))
     batch = from_frame(frame, encoders={"a": lambda values: [7 * (x == value) for x in values]})
     assert batch.to_lists() == {"a": [[], [7]]}
-    for encoders in (None, {"a": hashed}):
+    for encoders in (None, {"a": Vocabulary([1])}):
         with pytest.raises(error, match=f"^column 'a' holds.*{message}"):
             from_frame(frame, encoders=encoders)
 
@@ -135,15 +135,13 @@ def test_integers_among_text_can_be_spelled():
     column = read_column("ids", [19119, "19119", None, 3.0, 2**70])
     assert list(column.as_ids(spell=True).values) == ["19119", "19119", "3", str(2**70)]
     with pytest.raises(TypeError, match="column 'a' mixes types, such as 19119 at sample 0 and 'x'.*Hasher"):
-        bags_of([19119, "x"], encoders={"a": hashed})
+        bags_of([19119, "x"], encoders={"a": Vocabulary(["x"])})
     hasher = {"a": Hasher(10**9)}
     assert bags_of([19119, "19119", [19119.0, "x"]], encoders=hasher) == [
         [hashed(19119)],
         [hashed(19119)],
         [hashed(19119), hashed("x")],
     ]
-    with pytest.warns(UserWarning, match="written as floats"):
-        bags_of([19119, "19119.0"], encoders=hasher)
     assert bags_of([19119, "x"], encoders={"a": lambda ids: [len(str(x)) for x in ids]}) == [[5], [1]]
 
 
@@ -200,8 +198,8 @@ def test_periods_are_not_taken_for_ids_silently():
         from_frame(frame)
     skip_in_polars_1(pl.read_parquet, "periods")
     for other in (pa.table(frame), pl.read_parquet(io.BytesIO(frame.to_parquet()))):
-        with pytest.warns(UserWarning, match="column 'a' holds pandas periods"):
-            assert from_frame(other).to_lists() == {"a": [[600], [601]]}
+        with pytest.raises(TypeError, match="column 'a' holds pandas periods"):
+            from_frame(other)
 
 
 def test_categories_of_any_type():
@@ -209,6 +207,37 @@ def test_categories_of_any_type():
     assert bags_of(bins, encoders={"a": lambda bins: [x.right for x in bins]}) == [[5], [10], []]
     for categories in ([3, "unused"], [3, "unused", 4, 5, 6]):
         assert bags_of(pd.Categorical([3, None, 3], categories)) == [[3], [], [3]]
+
+
+@pytest.mark.parametrize(
+    "categories",
+    [
+        pd.interval_range(0, 15, 3),
+        pd.interval_range(0.5, 2.0, 3),
+        pd.interval_range(pd.Timestamp(NOON), periods=3),
+        pd.date_range(NOON, periods=3),
+        pd.period_range("2020", periods=3, freq="M"),
+        pd.timedelta_range("1h", periods=3),
+    ],
+)
+def test_built_in_encoders_take_any_categories(categories):
+    column = pd.Series(pd.Categorical.from_codes([2, -1, 0, 2], categories))
+    vocabulary = Vocabulary(column)
+    assert vocabulary(column).tolist() == [1, 0, 2, 1]
+    assert vocabulary(column[2:3]).tolist() == [2]
+    for encoder in (vocabulary, lambda ids: vocabulary(ids)):
+        assert bags_of(column, encoders={"a": encoder}) == [[1], [], [2], [1]]
+    assert bags_of(column[3:], encoders={"a": hashed}) == rows([[str(categories[2])]])
+    with pytest.raises(TypeError, match="column 'a' holds .* objects"):
+        bags_of(column)
+
+
+def test_a_bin_is_one_id_in_any_form():
+    bins = pd.Series(pd.cut([1, 7, np.nan], [0, 5, 10]))
+    for other in (bins.astype(object), list(bins), [pd.Interval(0.0, 5.0), pd.Interval(5, 10), None]):
+        assert Vocabulary(bins)(other).tolist() == [1, 2, 0]
+    with pytest.raises(TypeError, match="holds object objects"):
+        Vocabulary(pd.Categorical([object()]))
 
 
 def test_cells_may_be_any_sequence():

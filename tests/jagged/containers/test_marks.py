@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from jagged import KeyedJaggedTensor
-from jagged._containers.view import as_batch
+from jagged._containers.keyed_jagged_tensor import as_batch
 
 COLUMNS = {"a": [[1, 2], [], [3]], "b": [[4], [5], [6]]}
 
@@ -45,6 +45,7 @@ DERIVED = {
     "split": lambda batch: KeyedJaggedTensor.concat(batch.split([1, 1])),
     "concat_batches": lambda batch: KeyedJaggedTensor.concat_batches([encoded(9).to(batch.device()), batch]),
     "keep_last": lambda batch: batch.keep_last(1),
+    "drop_first": lambda batch: batch.drop_first(1),
     "with_weights": lambda batch: batch.with_weights({"b": [1, 2, 3]}),
     "from_jt_dict": lambda batch: KeyedJaggedTensor.from_jt_dict(batch.to_dict()),
     "from_frame": lambda batch: KeyedJaggedTensor.from_frame(batch.to("cpu").to_dict()),

@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 from jagged_support import assert_holds, expanded_bags, index_dtypes, random_bags, random_batch, same, seeds
 from support import host, on
 
-from jagged import KeyedJaggedTensor, reference
-from jagged._containers.container import bags_of
-from jagged._containers.jagged_tensor import jagged_tensor_of
+from jagged import JaggedTensor, KeyedJaggedTensor, reference
 
 strides_per_key = st.lists(st.integers(1, 4), min_size=1, max_size=3)
 
@@ -103,7 +101,7 @@ def test_tampered_offsets_stay_in_bounds(device):
     offsets[1] = 2**40
     with pytest.raises(ValueError, match="offsets"):
         batch.index_select([0, 1]).to_lists()
-    assert host(jagged_tensor_of(bags_of(batch)).to_padded_dense(2)).tolist() == [[1, 2], [0, 0]]
+    assert host(JaggedTensor._trusted(batch._arrays()).to_padded_dense(2)).tolist() == [[1, 2], [0, 0]]
 
 
 @given(seeds, strides_per_key, st.integers(0, 4), index_dtypes, st.booleans())

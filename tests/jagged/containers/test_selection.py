@@ -11,8 +11,7 @@ from jagged_support import assert_holds, expanded_bags, random_bags, random_batc
 from support import host, on
 
 from jagged import JaggedTensor, KeyedJaggedTensor, KeyedTensor, reference
-from jagged._containers.keyed_jagged_tensor import expanded_size
-from jagged._containers.view import as_batch, key_offsets, view_of
+from jagged._containers.keyed_jagged_tensor import as_batch
 from jagged.backend.devices import get_device
 
 
@@ -28,6 +27,28 @@ def test_bags_by_slice_mask_and_tail(device, seed, part, n):
     assert_holds(tensor[part], bags[part])
     assert_holds(tensor[on(device, mask)], [bag for bag, keep in zip(bags, mask) if keep])
     assert_holds(tensor.keep_last(n), [bag[max(len(bag) - n, 0) :] for bag in bags])
+    assert_holds(tensor.drop_first(n), [bag[n:] for bag in bags])
+    assert_holds(tensor.drop_last(n), [bag[: max(len(bag) - n, 0)] for bag in bags])
+
+
+@given(seed=seeds, n=st.integers(0, 5))
+def test_dropping_by_key_keeps_shared_bags_shared(device, seed, n):
+    batch, bags = random_batch(np.random.default_rng(seed), device, [2, 3], samples=4)
+    batch.sync()
+    firsts = [bag[n:] for bag in bags[:2]] + list(bags[2:])
+    lasts = [bag[: max(len(bag) - n, 0)] for bag in bags]
+    for found, expected in ((batch.drop_first({"k0": n}), firsts), (batch.drop_last(n), lasts)):
+        assert_holds(found, expected)
+        assert found.length_per_key() == [sum(map(len, expected[:2])), sum(map(len, expected[2:]))]
+        assert_holds(found.expand(), expanded_bags(batch, expected))
+    with pytest.raises(ValueError, match="n of key 'k1' must be at least 0"):
+        batch.drop_last({"k1": -1})
+
+
+def test_padding_on_the_left_keeps_the_newest(device):
+    tensor = JaggedTensor([1, 2, 3, 4], [5, 6, 7, 8], [3, 0, 1]).to(device)
+    assert host(tensor.to_padded_dense(side="left")).tolist() == [[1, 2, 3], [0, 0, 0], [0, 0, 4]]
+    assert host(tensor.to_padded_dense_weights(2, -1, side="left")).tolist() == [[6, 7], [-1, -1], [-1, 8]]
 
 
 def test_a_bag_by_position(device):
@@ -42,7 +63,7 @@ def test_a_bag_by_position(device):
     for index in (1.0, "a", True, None, (0, 1)):
         with pytest.raises(TypeError, match="index with a position"):
             tensor[index]
-    assert JaggedTensor.empty(), "release 0.1.0 took every tensor as true"
+    assert JaggedTensor.empty(), "a tensor with no bags is true too"
 
 
 @pytest.mark.parametrize("mask", [[True, False, True], [False] * 3])
@@ -96,6 +117,11 @@ def test_weights_that_do_not_fit(weights, error, message):
         small("cpu").with_weights(weights)
 
 
+def test_cuda_flags_a_row_of_weights_for_bags_of_other_lengths():
+    with pytest.raises(ValueError, match="did not match"):
+        small("cuda").with_weights({"a": np.ones((2, 1)).tolist()}).to_lists()
+
+
 def test_rows_as_values_move_as_single_values_do(device):
     _, lengths = random_bags(np.random.default_rng(3), 6)
     numbers = np.arange(lengths.sum())
@@ -126,17 +152,61 @@ def test_a_dict_as_a_batch(device, reads):
         "label": [0.5, 1],
     }
     batch = as_batch(data, {"user", "history", "item"})
-    assert key_offsets(batch) == [0, 2, 5, 9] and expanded_size(batch) == 9 and not reads
+    assert batch.offset_per_key() == [0, 2, 5, 9] and not reads
     assert batch.to_lists() == {"user": [[1], [2]], "history": [[], [4, 5, 6]], "item": [[7, 8], [9, 7]]}
-    view = view_of(batch)
-    assert view[:4] == (get_device(device), ("user", "history", "item"), (2, 2, 2), 2)
-    same(view.weights, np.float32([1, 1, 0.5, 2, 3, 1, 1, 1, 1]))
+    assert (batch.device(), batch.stride_per_key(), batch.stride()) == (device, [2, 2, 2], 2)
+    same(batch.weights(), np.float32([1, 1, 0.5, 2, 3, 1, 1, 1, 1]))
     assert as_batch(batch) is batch
     assert as_batch({"a": [[], [1, 2]], "b": history}).to_lists() == {"a": [[], [1, 2]], "b": [[], [4, 5, 6]]}
     with pytest.raises(TypeError, match="key 'label' must be integers"):
         as_batch(data)
     with pytest.raises(TypeError, match=r"the batch must be a jagged\.KeyedJaggedTensor"):
         as_batch("user")
+
+
+SHAPES = st.lists(st.integers(0, 3), min_size=1, max_size=2)
+
+
+@given(seeds, st.lists(st.tuples(SHAPES, st.sampled_from(["i4", "i8", "u2", ">i8"])), min_size=1, max_size=3))
+def test_a_dict_of_dense_arrays(seed, forms):
+    rng = np.random.default_rng(seed)
+    for _ in range(2):  # the second batch finds its shapes remembered
+        data = {f"k{k}": rng.integers(1, 99, shape).astype(dtype).T for k, (shape, dtype) in enumerate(forms)}
+        expected = {key: [np.ravel(row).tolist() for row in ids] for key, ids in data.items()}
+        batch = as_batch(data)
+        assert batch.to_lists() == expected
+        assert batch.length_per_key() == [ids.size for ids in data.values()]
+        assert batch.stride() == max(map(len, data.values()))
+        assert batch.values().dtype in (np.int32, np.int64)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [np.array([1, 2]), np.array([], int), np.array([3])],
+        [np.int32([1, 2]), [], (3,)],
+        ([1, 2], range(0), [np.int64(3)]),
+        [[1, None, 2], None, 3],
+        np.array([np.array([1, 2]), np.array([]), np.array([3])], object),
+    ],
+)
+def test_a_lookup_reads_lists_as_a_frame_does(cells):
+    for read in (as_batch, KeyedJaggedTensor.from_frame):
+        assert read({"a": cells}).to_lists() == {"a": [[1, 2], [], [3]]}
+
+
+@pytest.mark.parametrize("ids", [[1.0], [[1.0], []], [True], ["x"], np.ones(2), [np.ones(2)]])
+def test_a_lookup_takes_only_integers(ids):
+    with pytest.raises(TypeError, match="key 'a' must be integers"):
+        as_batch({"a": ids})
+
+
+def test_jax_arrays_are_ids():
+    jnp = pytest.importorskip("jax.numpy")
+    data = {"a": jnp.array([1, 2]), "b": jnp.array([[3, 4], [5, 6]])}
+    expected = {"a": [[1], [2]], "b": [[3, 4], [5, 6]]}
+    assert as_batch(data).to_lists() == KeyedJaggedTensor.from_frame(data).to_lists() == expected
+    assert as_batch({"a": [data["a"], data["a"][:1]]}).to_lists() == {"a": [[1, 2], [1]]}
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
