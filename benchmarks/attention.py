@@ -66,7 +66,7 @@ class Padded:
 
 
 def unpadded(inputs: list[np.ndarray], lengths: np.ndarray, activation: str) -> Callable[[int], list]:
-    """The two public calls. The second repeats softmax's forward pass, which autograd would have saved."""
+    """The result and its three gradients, through the two public calls."""
     grad, q, k, v = inputs
     offsets = jagged.offsets_from_lengths(lengths)
 

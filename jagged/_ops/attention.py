@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import numbers
+from types import ModuleType
 from typing import Literal
 
 import numpy as np
 
 from jagged._arguments import ArrayLike, shared_device
-from jagged._ops.attention_launch import Problem, run_pass
+from jagged._ops import attention_rows, attention_tiles
+from jagged._ops.attention_rows import WIDEST, Problem
 from jagged._ops.layout import checked_offsets
 from jagged._ops.segments import as_rows
 from jagged.backend.devices import CPU, Device, follows_data
@@ -82,31 +84,30 @@ def _shaped_like_v(problem: Problem, data: ArrayLike, name: str) -> Array:
     return _readable(array, problem.v.dtype, problem.device)
 
 
-def _per_query(problem: Problem, count: int) -> tuple[int, int, int]:
-    """The shape of `count` numbers for each query, which only softmax needs."""
-    rows, heads, _ = problem.q.shape
-    return rows, heads, count if problem.softmax else 0
+def _kernels(problem: Problem) -> ModuleType:
+    is_narrow = max(problem.q.shape[2], problem.v.shape[2]) <= WIDEST
+    if problem.device is CPU and problem.q.dtype == FLOAT32 and is_narrow:
+        return attention_tiles
+    return attention_rows
 
 
 def _forward(problem: Problem) -> tuple[Array, Array]:
     out = problem.device.rows(problem.v.shape, problem.v.dtype)
-    normalizers = problem.device.rows(_per_query(problem, 2), out.dtype)
+    normalizers = problem.device.rows(problem.normalizers_shape, out.dtype)
     if out.size:
-        run_pass("forward", problem, [out], normalizers, normalizers)
+        _kernels(problem).forward(problem, out, normalizers)
     return out, normalizers
 
 
 def _backward(
-    problem: Problem, grad: Array, out: Array, normalizers: Array, dtypes: list[np.dtype]
+    problem: Problem, grad: Array, saved: tuple[Array, Array] | None, dtypes: list[np.dtype]
 ) -> tuple[Array, Array, Array]:
     device = problem.device
     inputs = (problem.q, problem.k, problem.v)
-    dq, dk, dv = (device.rows(array.shape, array.dtype, zeroed=not grad.size) for array in inputs)
+    gradients = [device.rows(array.shape, array.dtype, zeroed=not grad.size) for array in inputs]
     if grad.size:
-        means = device.rows(_per_query(problem, 1), grad.dtype)
-        run_pass("query_gradient", problem, [grad, out, dq], normalizers, means)
-        run_pass("key_gradient", problem, [grad, dk, dv], normalizers, means)
-    dq, dk, dv = (device.contiguous(array, dtype) for array, dtype in zip((dq, dk, dv), dtypes))
+        _kernels(problem).backward(problem, grad, saved, gradients)
+    dq, dk, dv = (device.contiguous(array, dtype) for array, dtype in zip(gradients, dtypes))
     return dq, dk, dv
 
 
@@ -165,13 +166,7 @@ def segment_attention_backward(
     """
     device = shared_device(grad=grad, q=q, k=k, v=v, offsets=offsets)
     problem, dtypes = _check(device, (q, k, v), offsets, causal, scale, activation)
-    grad = _shaped_like_v(problem, grad, "grad")
-    if problem.softmax:
-        out, normalizers = _forward(problem)
-    else:  # SiLU's gradient reads neither
-        out = grad
-        normalizers = device.rows(_per_query(problem, 2), grad.dtype)
-    return _backward(problem, grad, out, normalizers, dtypes)
+    return _backward(problem, _shaped_like_v(problem, grad, "grad"), None, dtypes)
 
 
 @follows_data
@@ -205,12 +200,12 @@ def attention_backward(
     scale: float | None = None,
     activation: Activation = "softmax",
 ) -> tuple[Array, Array, Array]:
-    """For autograd: the gradients, from what `attention_forward` returned, which saves a forward pass."""
+    """For autograd: the gradients, from what `attention_forward` returned, which can save a pass."""
     device = shared_device(grad=grad, q=q, k=k, v=v, offsets=offsets, out=out, normalizers=normalizers)
     problem, dtypes = _check(device, (q, k, v), offsets, causal, scale, activation)
     grad = _shaped_like_v(problem, grad, "grad")
     out = _shaped_like_v(problem, out, "out")
     normalizers = device.contiguous(as_rows(normalizers, "normalizers", device), grad.dtype)
-    if normalizers.shape != _per_query(problem, 2):
-        raise ValueError(f"normalizers must have shape {_per_query(problem, 2)}, got {normalizers.shape}")
-    return _backward(problem, grad, out, normalizers, dtypes)
+    if normalizers.shape != problem.normalizers_shape:
+        raise ValueError(f"normalizers must have shape {problem.normalizers_shape}, got {normalizers.shape}")
+    return _backward(problem, grad, (out, normalizers), dtypes)

@@ -3,50 +3,63 @@
 No matrix of scores is ever stored. There are three passes, and in each a row only writes its own result,
 so there are no atomic additions, and every sum has a fixed order:
 
-1. `forward` holds a query, and walks over the keys that it sees.
+1. `attend` holds a query, and walks over the keys that it sees.
 2. `query_gradient` does the same walk, computing the weights again from the query's normalizers.
 3. `key_gradient` holds a key and its value, and walks over the queries that see them.
 
-The passes are `@inline` functions, which `attention_launch` makes into `@njit` and `@cuda.jit` kernels.
-On a GPU, a small group of lanes owns one head of one row, and each lane keeps 16 of its columns in
-registers. The groups of a warp, and the warps of a block, own consecutive rows. They walk in step, so one
-load of a key serves them all. On the CPU one thread owns the row.
+`@item_kernel` stands for `@njit` on the CPU and `@cuda.jit` on a GPU. An item is one head of one row, and not
+a bag, since one long bag can be most of the work. On a GPU a small group of lanes owns an item, and each
+lane keeps 16 of its columns in registers. The groups of a warp, and the warps of a block, own consecutive
+rows. They walk in step, so one load of a key serves them all. On the CPU one thread owns the item.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jagged._ops.layout import last_at_most, span
 from jagged.backend import rows
 from jagged.backend.compiler.emitter import Buffer, Emitter, Vector
 from jagged.backend.compiler.primitives import primitive
-from jagged.backend.dtypes import Array
+from jagged.backend.devices import Device
+from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.formats import Dense
-from jagged.backend.kernels import inline
+from jagged.backend.kernels import ItemKernel, inline, item_kernel, lanes_for
 from jagged.backend.rows import Row, RowShape
 
-Place = tuple[int, int, int, int]  # the row, its head, and the start and end of its bag
-Options = tuple[int, int, float]  # the number of heads, whether attention is causal, and the scale
+WIDEST = 1024  # longer rows fit neither a warp's registers nor, as a tile, a thread's stack
+_FLOATS_PER_LANE = 16  # the last pass holds six rows, which then take about 100 registers
+
+Batch = tuple[Array, int, int, int, float]  # the offsets, the rows, the heads, 1 if causal, and the scale
 StoredRow = tuple[Array, int]  # a flat array, and where the row starts in it
-Source = Any  # an `(N, heads, dim)` array, in the form that its `RowOperations` take
+Sources = Any  # a tuple of `(N, heads, dim)` arrays, in the form that their `RowOperations` take
 
 
-class Passes(NamedTuple):
-    """Each takes `(place, lane, options, sources, normalizers, means)`.
+class Problem(NamedTuple):
+    """A call's checked arguments. q, k and v have one dtype, and their last axes are contiguous."""
 
-    A query's two `normalizers` are its highest score, and 1 / sum(exp(score - highest)). They are its
-    log-sum-exp in two parts, since one number would lose the sum beside a large score.
-    Its entry of `means` is the weighted mean of its weights' gradients. Only softmax uses either.
-    """
+    device: Device
+    q: Array
+    k: Array
+    v: Array
+    offsets: Array
+    causal: bool
+    scale: float
+    softmax: bool
 
-    forward: Callable[..., None]
-    query_gradient: Callable[..., None]
-    key_gradient: Callable[..., None]
+    @property
+    def normalizers_shape(self) -> tuple[int, int, int]:
+        """Softmax keeps two numbers for each query: its highest score, and sum(exp(score - highest)).
+
+        They are its log-sum-exp in two parts, since one number would lose the sum beside a large score.
+        """
+        rows, heads, _ = self.q.shape
+        return rows, heads, 2 if self.softmax else 0
 
 
 class RowOperations(NamedTuple):
@@ -61,7 +74,7 @@ class RowOperations(NamedTuple):
 
 
 @functools.cache
-def rows_in_memory(dim: int) -> RowOperations:
+def _rows_in_memory(dim: int) -> RowOperations:
     """For any dtype and dim. A source is a flat array, and a row stays where it is."""
 
     @inline
@@ -108,9 +121,11 @@ def _multiply_row(m: Emitter, shape: RowShape, /, row: Buffer, factor: Vector) -
 
 
 @functools.cache
-def rows_in_registers(shape: RowShape, layout: Dense) -> RowOperations:
-    """For float32. A source is an address, and a row is shared among `shape.lanes` threads."""
-    row_bytes = layout.row_bytes(shape.dim)
+def _rows_in_registers(dim: int, lanes: int, alignment: int) -> RowOperations:
+    """For float32 on a GPU. A source is an address, and a row is shared among `lanes` threads."""
+    shape = RowShape(dim, width=math.gcd(dim, 4), lanes=lanes, unrolled=dim)
+    layout = Dense("float32", alignment)
+    row_bytes = layout.row_bytes(dim)
     one = np.float32(1)
     new_row = rows.new_row(shape)
     add_row = rows.add_row(shape, layout)
@@ -142,8 +157,21 @@ def rows_in_registers(shape: RowShape, layout: Dense) -> RowOperations:
     return RowOperations(load, zeros, dot, add, _multiply_row(shape), store)
 
 
+@inline
+def _find(item: int, batch: Batch) -> tuple[int, int, int]:
+    """The index of the item's own row, and of the first and last rows of its bag and head."""
+    offsets, num_rows, heads, _, _ = batch
+    head = item // num_rows
+    row = item - head * num_rows
+    start, end = span(offsets, last_at_most(offsets[:-1], row), num_rows)
+    # Offsets on a GPU are unchecked, so the row is put inside its bag whatever they hold.
+    return row * heads + head, min(start, row) * heads + head, max(end - 1, row) * heads + head
+
+
 @functools.cache
-def row_passes(keys: RowOperations, values: RowOperations, dtype: np.dtype, softmax: bool) -> Passes:
+def _kernels(
+    keys: RowOperations, values: RowOperations, dtype: np.dtype, softmax: bool
+) -> dict[str, ItemKernel]:
     """`keys` handles the rows of q and k, and `values` those of v and the result."""
     load_key, zero_key, dot_key, add_key, multiply_key, store_key = keys
     load_value, zero_value, dot_value, add_value, multiply_value, store_value = values
@@ -157,39 +185,28 @@ def row_passes(keys: RowOperations, values: RowOperations, dtype: np.dtype, soft
         return (small if score < zero else one) / (one + small)
 
     @inline
-    def normalizers_of(query: int, normalizers: Array) -> tuple[float, float]:
-        if softmax:
-            return normalizers[2 * query], normalizers[2 * query + 1]
-        return zero, zero
-
-    @inline
-    def weigh(
-        score: float, weight_grad: float, highest: float, inverse: float, mean: float
-    ) -> tuple[float, float]:
+    def weigh(score: float, weight_grad: float, of_query: tuple[float, float, float]) -> tuple[float, float]:
         """The weight that a query gives to a key, and the gradient of their score."""
         if softmax:
+            highest, inverse, mean = of_query
             weight = math.exp(score - highest) * inverse
             return weight, weight * (weight_grad - mean)
         gate = sigmoid(score)
         return score * gate, weight_grad * gate * (one + score * (one - gate))
 
-    @inline
-    def forward(
-        place: Place, lane: int, options: Options, sources: Source, normalizers: Array, means: Array
-    ) -> None:
-        row, head, start, end = place
-        heads, causal, scale = options
+    @item_kernel
+    def attend(item: int, lane: int, lanes: int, batch: Batch, sources: Sources, normalizers: Array) -> None:
+        _, _, heads, causal, scale = batch
         q, k, v, out = sources
-        own = row * heads + head
+        own, first, last = _find(item, batch)
         query = load_key(q, own)
         result = zero_value(out, own)
         highest = lowest
         total = zero
-        for other in range(start, row + 1 if causal else end):
-            key = other * heads + head
+        for key in range(first, (own if causal else last) + 1, heads):
             score = dot_key(query, k, key) * scale
             if softmax:
-                if score > highest:  # the sums so far were relative to the old highest score
+                if score > highest:  # the sums so far are relative to the old highest score
                     shrink = math.exp(highest - score)
                     multiply_value(result, shrink)
                     total *= shrink
@@ -203,55 +220,98 @@ def row_passes(keys: RowOperations, values: RowOperations, dtype: np.dtype, soft
             multiply_value(result, one / total)
             if lane == 0:
                 normalizers[2 * own] = highest
-                normalizers[2 * own + 1] = one / total
+                normalizers[2 * own + 1] = total
         store_value(result, out, own)
 
-    @inline
+    @item_kernel
     def query_gradient(
-        place: Place, lane: int, options: Options, sources: Source, normalizers: Array, means: Array
+        item: int, lane: int, lanes: int, batch: Batch, sources: Sources, normalizers: Array, notes: Array
     ) -> None:
-        row, head, start, end = place
-        heads, causal, scale = options
+        """It also fills `notes` with the three numbers that `weigh` needs for each query."""
+        _, _, heads, causal, scale = batch
         q, k, v, grad, out, dq = sources
-        own = row * heads + head
+        own, first, last = _find(item, batch)
         query = load_key(q, own)
         upstream = load_value(grad, own)
-        result = zero_key(dq, own)
-        highest, inverse = normalizers_of(own, normalizers)
-        mean = dot_value(upstream, out, own) if softmax else zero
-        if softmax and lane == 0:
-            means[own] = mean
-        for other in range(start, row + 1 if causal else end):
-            key = other * heads + head
+        of_query = (zero, zero, zero)
+        if softmax:
+            # The weighted mean of the weights' gradients is the dot product of the result and its gradient.
+            of_query = (normalizers[2 * own], one / normalizers[2 * own + 1], dot_value(upstream, out, own))
+            if lane == 0:
+                notes[3 * own], notes[3 * own + 1], notes[3 * own + 2] = of_query
+        query_grad = zero_key(dq, own)
+        for key in range(first, (own if causal else last) + 1, heads):
             score = dot_key(query, k, key) * scale
-            _, score_grad = weigh(score, dot_value(upstream, v, key), highest, inverse, mean)
-            add_key(result, k, key, score_grad)
-        multiply_key(result, scale)
-        store_key(result, dq, own)
+            _, score_grad = weigh(score, dot_value(upstream, v, key), of_query)
+            add_key(query_grad, k, key, score_grad)
+        multiply_key(query_grad, scale)
+        store_key(query_grad, dq, own)
 
-    @inline
-    def key_gradient(
-        place: Place, lane: int, options: Options, sources: Source, normalizers: Array, means: Array
-    ) -> None:
-        row, head, start, end = place
-        heads, causal, scale = options
+    @item_kernel
+    def key_gradient(item: int, lane: int, lanes: int, batch: Batch, sources: Sources, notes: Array) -> None:
+        _, _, heads, causal, scale = batch
         q, k, v, grad, dk, dv = sources
-        own = row * heads + head
+        own, first, last = _find(item, batch)
         key = load_key(k, own)
         value = load_value(v, own)
         key_grad = zero_key(dk, own)
         value_grad = zero_value(dv, own)
+        of_query = (zero, zero, zero)
         # The walk goes backwards, so that the keys of a warp all start at the same query.
-        for other in range(end - 1, (row if causal else start) - 1, -1):
-            query = other * heads + head
-            highest, inverse = normalizers_of(query, normalizers)
-            mean = means[query] if softmax else zero
+        for query in range(last, (own if causal else first) - 1, -heads):
+            if softmax:
+                at = np.uint64(3 * query)
+                of_query = (notes[at], notes[at + np.uint64(1)], notes[at + np.uint64(2)])
             score = dot_key(key, q, query) * scale
-            weight, score_grad = weigh(score, dot_value(value, grad, query), highest, inverse, mean)
+            weight, score_grad = weigh(score, dot_value(value, grad, query), of_query)
             add_key(key_grad, q, query, score_grad)
             add_value(value_grad, grad, query, weight)
         multiply_key(key_grad, scale)
         store_key(key_grad, dk, own)
         store_value(value_grad, dv, own)
 
-    return Passes(forward, query_gradient, key_gradient)
+    return {"attend": attend, "query_gradient": query_gradient, "key_gradient": key_gradient}
+
+
+def _run(name: str, problem: Problem, others: Sequence[Array], *by_query: Array) -> None:
+    """Launch the kernel of that name. Its sources are q, k, v and the `others`."""
+    device = problem.device
+    arrays = [device.contiguous(array) for array in (problem.q, problem.k, problem.v, *others)]
+    num_rows, heads, key_dim = problem.q.shape
+    dims = (key_dim, problem.v.shape[2])
+    dtype = problem.q.dtype
+    sources: Sources
+    if dtype == FLOAT32 and max(dims) <= WIDEST:
+        sources = tuple(device.address(array) for array in arrays)
+        lanes = lanes_for(max(dims) / _FLOATS_PER_LANE)
+        keys, values = (_rows_in_registers(dim, lanes, math.gcd(16, 4 * dim, *sources)) for dim in dims)
+    else:
+        sources = tuple(array.ravel() for array in arrays)
+        lanes = 1
+        keys, values = (_rows_in_memory(dim) for dim in dims)
+    kernel = _kernels(keys, values, dtype, problem.softmax)[name]
+    batch = (problem.offsets, num_rows, heads, int(problem.causal), dtype.type(problem.scale))
+    flat = [array.ravel() for array in by_query]
+    work = problem.v.nbytes * num_rows // (len(problem.offsets) - 1)
+    device.launch(kernel, num_rows * heads, batch, sources, *flat, lanes=lanes, work=work)
+
+
+def forward(problem: Problem, out: Array, normalizers: Array) -> None:
+    """Fill `out`, and for softmax `normalizers`."""
+    _run("attend", problem, [out], normalizers)
+
+
+def backward(
+    problem: Problem, grad: Array, saved: Sequence[Array] | None, gradients: Sequence[Array]
+) -> None:
+    """Fill dq, dk and dv. `saved` is what `forward` filled, if the caller still has it."""
+    device = problem.device
+    if saved is None:
+        saved = (device.rows(grad.shape, grad.dtype), device.rows(problem.normalizers_shape, grad.dtype))
+        if problem.softmax:
+            forward(problem, *saved)
+    out, normalizers = saved
+    dq, dk, dv = gradients
+    notes = device.rows((*grad.shape[:2], 3), grad.dtype)
+    _run("query_gradient", problem, [grad, out, dq], normalizers, notes)
+    _run("key_gradient", problem, [grad, dk, dv], notes)

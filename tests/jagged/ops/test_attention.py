@@ -13,7 +13,7 @@ from support import host, on
 import jagged
 from jagged import reference
 from jagged._ops.attention import attention_backward, attention_forward
-from jagged._ops.attention_launch import chunks_of_equal_cost
+from jagged._ops.attention_tiles import rounds
 
 # Every pair of dims compiles its own kernels, so the tests share two.
 EVEN = (32, 32)
@@ -68,7 +68,7 @@ def with_autograd(inputs, lengths, causal, scale, activation):
 @both_activations
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_reference_and_the_kernels_equal_pytorchs_autograd(activation, causal):
-    lengths = [0, 1, 17, 70, 0, 8, 32, 0]
+    lengths = [0, 1, 17, 256, 0, 257, 32, 600, 0]
     options = {"causal": causal, "scale": -0.3, "activation": activation}
     inputs = random_inputs(lengths)
     truth = with_autograd(inputs, lengths, **options)
@@ -113,7 +113,7 @@ def test_a_bag_of_5000_takes_little_memory(causal):
 @pytest.mark.parametrize("size", [200, 2**24])
 def test_huge_scores(device, activation, size):
     """The scores are exact, and tie, so a softmax of them is as well conditioned as any."""
-    lengths = [4, 3] if device == "cuda" else [30, 3]
+    lengths = [4, 3] if device == "cuda" else [30, 3, 300]
     grad, q, k, v = random_inputs(lengths, 1)
     q[:] = 0
     q[:, 0, 0] = np.resize([size, -size, size], len(q))
@@ -173,10 +173,12 @@ def test_the_same_bits_at_any_thread_count_and_in_any_batch(threads, activation)
         same(part, first[3:703])
 
 
-def test_one_long_bag_among_many_short_ones_is_shared_out():
-    cuts, _ = chunks_of_equal_cost(reference.offsets_from_lengths([5000] + [2] * 100_000))
-    assert (cuts[0], cuts[-1]) == (0, 205_000) and (np.diff(cuts) >= 0).all()
-    assert (cuts < 5000).mean() > 0.7
+@pytest.mark.parametrize("causal", [False, True])
+def test_threads_can_share_a_long_bag_because_no_round_writes_a_row_twice(causal):
+    every = list(rounds(np.int32([0, 2, 2, 5002, 5600]), causal))
+    for pairs in every:
+        assert len(set(pairs[:, 0])) == len(set(pairs[:, 1])) == len(pairs)
+    assert sum(map(len, every)) > 8 * len(every)
 
 
 @both_activations
