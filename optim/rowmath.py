@@ -1,4 +1,4 @@
-"""The maths that a rule may use, beside `+ - * / **`, comparisons and `& | ~`.
+"""The maths that a rule or a loss may use, beside `+ - * / **`, comparisons and `& | ~`.
 
 Each function takes rows, per-row values and plain numbers, in a kernel and in NumPy alike.
 
@@ -8,6 +8,8 @@ Each function takes rows, per-row values and plain numbers, in a kernel and in N
 array([ 0.6, -0.7], dtype=float32)
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +17,24 @@ import numpy as np
 
 from optim._compiler.symbols import Symbol
 
-__all__ = ["abs", "clip", "exp", "log", "maximum", "mean", "minimum", "norm", "sign", "sqrt", "sum", "where"]
+__all__ = [
+    "abs",
+    "clip",
+    "dot",
+    "exp",
+    "log",
+    "maximum",
+    "mean",
+    "minimum",
+    "norm",
+    "sigmoid",
+    "sign",
+    "softplus",
+    "sqrt",
+    "sum",
+    "tanh",
+    "where",
+]
 
 # A row, a per-row value or a number. Arrays and numbers stand in for it, and have the same operators.
 Row = Symbol | np.ndarray | float
@@ -50,6 +69,25 @@ def exp(x: Row) -> Row:
 def log(x: Row) -> Row:
     """The natural logarithm of each element."""
     return _elementwise(np.log, x)
+
+
+def sigmoid(x: Row) -> Row:
+    """1 / (1 + exp(-x)) for each element, without overflow."""
+    if type(x) is Symbol:
+        return x.graph.apply("sigmoid", x)
+    return exp(minimum(x, 0)) / (1 + exp(-abs(x)))
+
+
+def softplus(x: Row) -> Row:
+    """log(1 + exp(x)) for each element, without overflow. It equals -log(sigmoid(-x))."""
+    if type(x) is Symbol:
+        return x.graph.apply("softplus", x)
+    return maximum(x, 0) + _elementwise(np.log1p, exp(-abs(x)))
+
+
+def tanh(x: Row) -> Row:
+    """The hyperbolic tangent of each element."""
+    return _elementwise(np.tanh, x)
 
 
 def minimum(a: Row, b: Row) -> Row:
@@ -88,6 +126,11 @@ def mean(x: Row) -> Row:
     return x.mean() if type(x) is Symbol else _elementwise(np.mean, x)
 
 
+def dot(a: Row, b: Row) -> Row:
+    """The sum of the products of two rows' elements."""
+    return sum(a * b)
+
+
 def norm(x: Row) -> Row:
-    """A row's Euclidean length."""
-    return sqrt(sum(x * x))
+    """A row's Euclidean length. In a loss, its gradient at a row of zeros is 0."""
+    return x._norm() if type(x) is Symbol else sqrt(sum(x * x))

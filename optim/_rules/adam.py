@@ -1,10 +1,12 @@
 """Adam, with decoupled decay."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import KW_ONLY, dataclass
 
 from optim._compiler.state import PER_ELEMENT, PER_ROW, StateKind
-from optim._compiler.symbols import OfStep
+from optim._compiler.symbols import StepFormula
 from optim._optimizer import Optimizer
 from optim._rules import checks
 from optim._rules.decay import with_decay
@@ -13,7 +15,7 @@ from optim.rowmath import Row, exp, mean, sqrt, where
 
 def _correction(beta: float, t: Row) -> Row:
     """1 - beta**t. A row's own count is float32, in which that difference would cancel to nothing."""
-    if isinstance(t, int | OfStep):
+    if isinstance(t, int | StepFormula):
         return 1 - beta**t
     x = t * -math.log(max(float(beta), 1e-30))
     return where(x < 0.03, x * (1 - x / 2 * (1 - x / 3)), 1 - exp(-x))
@@ -35,11 +37,13 @@ class Moments(Optimizer):
         checks.betas(self, self.betas)
 
     def _direction(self, t: Row, w: Row, g: Row, squared: Row, m: Row, v: Row) -> tuple[Row, Row, Row]:
+        """Adam's r, and the new moments. `squared` is g**2, or its mean."""
         beta1, beta2 = self.betas
         m = beta1 * m + (1 - beta1) * g
         v = beta2 * v + (1 - beta2) * squared
         # Multiplying by reciprocals leaves one division per element.
-        unbiased_m, unbiased_v = m * (1 / _correction(beta1, t)), v * (1 / _correction(beta2, t))
+        unbiased_m = m * (1 / _correction(beta1, t))
+        unbiased_v = v * (1 / _correction(beta2, t))
         return with_decay(unbiased_m / (sqrt(unbiased_v) + self.eps), self.weight_decay, w), m, v
 
 

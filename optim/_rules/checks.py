@@ -4,7 +4,8 @@ import numbers
 
 import numpy as np
 
-_SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+_SMALLEST = float(np.finfo(np.float32).tiny)
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def _require(optimizer: object, name: str, value: object, low: float, high: float, wording: str) -> None:

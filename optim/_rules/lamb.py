@@ -1,6 +1,10 @@
 """LAMB, with each row as a layer."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+
+import numpy as np
 
 from optim._compiler.state import PER_ELEMENT, PER_ROW
 from optim._rules.adam import Moments
@@ -8,8 +12,11 @@ from optim.rowmath import Row, mean, norm, where
 
 
 def _trust(w: Row, r: Row) -> Row:
-    size, step = norm(w), norm(r)
-    return where((size == 0) | (step == 0), 1, size / where(step == 0, 1, step))
+    if np.size(w) == 1:  # Steps in proportion to a single weight could never take it across 0.
+        return 1.0
+    w_norm = norm(w)
+    r_norm = norm(r)
+    return where((w_norm == 0) | (r_norm == 0), 1, w_norm / where(r_norm == 0, 1, r_norm))
 
 
 @dataclass
@@ -21,7 +28,8 @@ class LAMB(Moments):
         r = m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * w
         w = w - lr * norm(w) / norm(r) * r
 
-    The ratio is 1 when either norm is 0. State: "m" and "v", per element.
+    The ratio is 1 when either norm is 0, and for a row of one element, such as a bias.
+    State: "m" and "v", per element.
 
     You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", 2020.
 
@@ -49,7 +57,8 @@ class PartialRowwiseLAMB(Moments):
         r = m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * w
         w = w - lr * norm(w) / norm(r) * r
 
-    The ratio is 1 when either norm is 0. State: "m", per element, and "v", per row.
+    The ratio is 1 when either norm is 0, and for a row of one element, such as a bias.
+    State: "m", per element, and "v", per row.
 
     It varies You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", 2020.
 

@@ -1,6 +1,10 @@
 """LARS, with each row as a layer."""
 
+from __future__ import annotations
+
 from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
 
 from optim._compiler.state import PER_ELEMENT
 from optim._optimizer import Optimizer
@@ -17,7 +21,8 @@ class LARS(Optimizer):
         m = momentum * m + lr * trust * (g + weight_decay * w)
         w = w - m
 
-    `trust` is 1 when either norm is 0. State: "momentum", per element.
+    `trust` is 1 when either norm is 0, and for a row of one element, such as a bias.
+    State: "momentum", per element.
 
     You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", 2017.
 
@@ -38,10 +43,17 @@ class LARS(Optimizer):
     def check(self) -> None:
         checks.non_negative(self, "lr", "momentum", "eta", "weight_decay")
 
+    def _trust(self, w: Row, g: Row) -> Row:
+        if np.size(w) == 1:  # Steps in proportion to a single weight could never take it across 0.
+            return 1.0
+        w_norm = norm(w)
+        g_norm = norm(g)
+        undefined = (w_norm == 0) | (g_norm == 0)
+        return where(
+            undefined, 1, self.eta * w_norm / where(undefined, 1, g_norm + self.weight_decay * w_norm)
+        )
+
     def rule(self, t: int, w: Row, g: Row, m: Row) -> tuple[Row, ...]:
         """The new row, and its momentum."""
-        size, step = norm(w), norm(g)
-        undefined = (size == 0) | (step == 0)
-        trust = where(undefined, 1, self.eta * size / where(undefined, 1, step + self.weight_decay * size))
-        m = self.momentum * m + self.lr * trust * with_decay(g, self.weight_decay, w)
+        m = self.momentum * m + self.lr * self._trust(w, g) * with_decay(g, self.weight_decay, w)
         return w - m, m

@@ -1,5 +1,7 @@
 """RMSProp."""
 
+from __future__ import annotations
+
 from dataclasses import KW_ONLY, dataclass
 
 from optim._compiler.state import PER_ELEMENT

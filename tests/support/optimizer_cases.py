@@ -95,13 +95,14 @@ def adam(
     s["m"] = betas[0] * s["m"] + (1 - betas[0]) * g
     s["v"] = betas[1] * s["v"] + (1 - betas[1]) * square(g)
     r = s["m"] / (1 - betas[0] ** t) / ((s["v"] / (1 - betas[1] ** t)) ** 0.5 + eps) + weight_decay * w
-    if trust:
+    if trust and w.shape[1] > 1:
         r = r * ratio_or_one(length(w), length(r), length(w) * length(r) > 0)
     return w - lr * r
 
 
 def lars(t, w, g, s, lr, momentum=0.9, eta=0.001, weight_decay=0):
-    trust = ratio_or_one(eta * length(w), length(g) + weight_decay * length(w), length(w) * length(g) > 0)
+    defined = (length(w) * length(g) > 0) & (w.shape[1] > 1)
+    trust = ratio_or_one(eta * length(w), length(g) + weight_decay * length(w), defined)
     s["momentum"] = momentum * s["momentum"] + lr * trust * (g + weight_decay * w)
     return w - s["momentum"]
 
@@ -113,7 +114,12 @@ def rmsprop(t, w, g, s, lr, alpha=0.99, eps=1e-8, weight_decay=0):
 
 
 def ftrl(t, w, g, s, lr, beta=1, l1=0, l2=0):
-    s["z"] += g - ((s["n"] + g**2) ** 0.5 - s["n"] ** 0.5) / lr * w
+    """The paper's step, from the z for which its last step would have given w."""
+    before = (beta + s["n"] ** 0.5) / lr + l2
+    growth = ((s["n"] + g**2) ** 0.5 - s["n"] ** 0.5) / lr
+    is_noise = (s["n"] == 0) & ((before + growth) * np.abs(w) <= l1)
+    s["z"] = np.where(w == 0, s["z"], -before * w - np.where(is_noise, 0, l1 * np.sign(w)))
+    s["z"] += g - growth * w
     s["n"] += g**2
     shrunk = -(s["z"] - np.sign(s["z"]) * l1) / ((beta + s["n"] ** 0.5) / lr + l2)
     return np.where(np.abs(s["z"]) <= l1, 0, shrunk)
