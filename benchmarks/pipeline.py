@@ -31,9 +31,10 @@ bags.update(batch, np.ones_like(bags(batch).values()))
 
 
 def halves(workload: Workload, inputs: list | None = None) -> tuple[Callable, Callable]:
-    bags, grad = workload.collection(optimizer=RowwiseAdagrad(lr=1e-3)), workload.gradient()
+    collection = workload.collection(optimizer=RowwiseAdagrad(lr=1e-3))
+    grad = workload.gradient()
     inputs = inputs or workload.jagged(workload.batches())
-    return lambda b: bags(inputs[b]), lambda b: bags.update(inputs[b], grad)
+    return lambda b: collection(inputs[b]), lambda b: collection.update(inputs[b], grad)
 
 
 def sorting(workload: Workload, inputs: list | None = None) -> Callable:
@@ -53,7 +54,8 @@ def in_turn(*calls: Callable, threads: int = jagged.get_num_threads()) -> Callab
 
 def thread_scaling() -> Rows:
     one = Workload([20_000], [32], 16_384, 20)
-    unequal, rng = Workload([20_000] * 4, [32] * 4, 8192, 1), np.random.default_rng(0)
+    unequal = Workload([20_000] * 4, [32] * 4, 8192, 1)
+    rng = np.random.default_rng(0)
     lengths = np.repeat([40, 1, 1, 1], unequal.batch)
     lopsided = [
         KeyedJaggedTensor(unequal.keys, rng.integers(0, 20_000, lengths.sum()), lengths=lengths)
@@ -79,7 +81,8 @@ def shared_bags() -> Rows:
             for ids, offsets in stored.batches()
         ]
         full = replace(stored, batch=4096)
-        quick, slow = halves(full, shared), halves(full, [batch.expand() for batch in shared])
+        quick = halves(full, shared)
+        slow = halves(full, [batch.expand() for batch in shared])
         for call in (quick[1], slow[1]):
             call(0)
         np.testing.assert_allclose(quick[0](1).values(), slow[0](1).values(), atol=1e-5)
@@ -92,12 +95,16 @@ def shared_bags() -> Rows:
 
 def beside_blas() -> Rows:
     workload = WORKLOADS["multihot"]
-    (lookup, update), x, w = halves(workload), workload.gradient(), np.ones((512, 256), np.float32)
+    lookup, update = halves(workload)
+    x = workload.gradient()
+    w = np.ones((512, 256), np.float32)
     parts = {"lookup": lookup, "product": lambda b: x @ w, "update": update}
     whole = {"threads": in_turn(*parts.values()), "serial": in_turn(*parts.values(), threads=1)}
     times = race({**{name: in_turn(part) for name, part in parts.items()}, **whole}, seconds=0.1, pause=0.25)
     label = "lookup, matrix product and update in turn (`multihot`)"
-    alone, together, serial = sum(times[name] for name in parts), times["threads"], times["serial"]
+    alone = sum(times[name] for name in parts)
+    together = times["threads"]
+    serial = times["serial"]
     yield (
         label,
         f"{together / alone:.2f}x the time of the parts alone, {together / serial:.2f}x that on 1 thread",
@@ -107,7 +114,8 @@ def beside_blas() -> Rows:
 
 def small_calls() -> Rows:
     workload = replace(WORKLOADS["small"], batch=1)
-    batches, keys = workload.batches(), workload.keys
+    batches = workload.batches()
+    keys = workload.keys
     lengths = [np.diff(offsets) for _, offsets in batches]
     lists = [batch.to_lists() for batch in workload.jagged(batches)]
     calls = {
@@ -150,14 +158,16 @@ def memory() -> Rows:
     base = Workload([200_000] * 4, [32] * 4, 2048, 20, "uniform")
     cases = {"base": base, "batch": replace(base, batch=20_480), "rows": replace(base, rows=[2_000_000] * 4)}
     updates = {name: halves(workload)[1] for name, workload in cases.items()}
-    times, sizes = race(updates), {name: scratch(update) for name, update in updates.items()}
+    times = race(updates)
+    sizes = {name: scratch(update) for name, update in updates.items()}
     for name in ("batch", "rows"):
         yield (
             f"update at ten times the {name}",
             f"{times[name] / times['base']:.1f}x the time, {sizes[name] / sizes['base']:.1f}x the scratch",
         )
     if Path("/proc/self/statm").exists():
-        step, resident = in_turn(*halves(replace(WORKLOADS["small"], batch=1024))), []
+        step = in_turn(*halves(replace(WORKLOADS["small"], batch=1024)))
+        resident = []
         for steps in (100, 10_000):
             for i in range(steps):
                 step(i % BATCHES)

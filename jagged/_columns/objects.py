@@ -16,12 +16,11 @@ import numpy as np
 from jagged._columns.column import FLOATS, Column, is_a, of_kinds, typed
 from jagged._columns.messages import check_limit, too_deep
 from jagged.backend.devices import CPU, to_host
-from jagged.backend.dtypes import is_real
+from jagged.backend.dtypes import INT64, is_real
 
 # Older Parquet writers, and warehouses, wrap a list and its elements in records of one such field.
 WRAPPERS = frozenset({"list", "bag", "array", "array_element", "element", "item"})
 
-_COMMON = {int, str}
 _BAGS = (list, tuple, range, np.ndarray)
 _PLAIN = (list, tuple, range, str, bytes, int, float, Decimal, np.generic, type(None))
 _MAYBE_NAN = (*FLOATS, Decimal, np.datetime64, np.timedelta64)
@@ -30,7 +29,7 @@ _MAYBE_NAN = (*FLOATS, Decimal, np.datetime64, np.timedelta64)
 class Flat(NamedTuple):
     """Cells end to end."""
 
-    entries: list[Any] | np.ndarray  # an array if every bag was one, of one dtype
+    entries: list[Any] | np.ndarray  # an array if they are plain integers, or arrays of one dtype
     kinds: set[type]  # the types of the entries
     lengths: list[int] | None  # entries per cell; None if no cell was a bag
     ordered: bool = True  # False if a cell was a set
@@ -38,8 +37,10 @@ class Flat(NamedTuple):
 
 def flatten(label: str, cells: list[Any]) -> Flat:
     """The entries of cells that are each a scalar, a bag of scalars or missing. No entry is judged."""
+    if (integers := _plain_integers(cells)) is not None:
+        return Flat(integers, {int}, None)
     kinds = set(map(type, cells))
-    if kinds <= _COMMON:
+    if kinds == {str}:
         return Flat(cells, kinds, None)
     ordered = True
     if kinds != {list}:
@@ -58,6 +59,8 @@ def flatten(label: str, cells: list[Any]) -> Flat:
         if joined is not None:
             return Flat(joined, {joined.dtype.type}, lengths)
     entries = list(itertools.chain.from_iterable(cells))
+    if (integers := _plain_integers(entries)) is not None:
+        return Flat(integers, {int}, lengths, ordered)
     return Flat(*_plain_cells(entries, set(map(type, entries))), lengths, ordered)
 
 
@@ -66,7 +69,7 @@ def read_objects(label: str, cells: list[Any]) -> Column:
     entries, kinds, lengths, ordered = flatten(label, cells)
     if isinstance(entries, np.ndarray):
         column = Column(label, entries)
-    elif kinds == {int} or kinds == {str}:
+    elif kinds == {str}:
         column = Column(label, typed(entries, kinds))
     elif any(issubclass(kind, _BAGS) for kind in kinds):
         raise too_deep(label)
@@ -82,6 +85,16 @@ def in_one_order(items: Set[Any]) -> list[Any]:
     if all(isinstance(item, (int, np.integer, *FLOATS)) and item == item for item in items):
         return list(items)
     return sorted(items, key=lambda item: (str(item), type(item).__name__))
+
+
+def _plain_integers(items: list[Any]) -> np.ndarray | None:
+    """The items as int64, if that holds them all. Unlike NumPy, `array` refuses floats and text at once."""
+    if not items or type(items[0]) is not int:
+        return None
+    try:
+        return np.frombuffer(array.array("q", items), INT64)
+    except (TypeError, OverflowError):
+        return None
 
 
 def _as_bag(cell: Any, is_missing: bool) -> Any:
@@ -100,8 +113,6 @@ def _joined_arrays(bags: list[Any]) -> np.ndarray | None:
 
 def _plain_cells(cells: list[Any], kinds: set[type]) -> tuple[list[Any], set[type]]:
     """The cells, with those of other libraries as builtins or arrays, and their types."""
-    if kinds <= _COMMON:
-        return cells, kinds
     odd = {kind for kind in kinds if not issubclass(kind, _PLAIN)}
     if np.ndarray in odd and all(cell.ndim for cell in cells if type(cell) is np.ndarray):
         odd.remove(np.ndarray)

@@ -611,9 +611,10 @@ class KeyedJaggedTensor(Container):
     # Other libraries. What comes in is on the host.
 
     @classmethod
-    def _converted(cls, converted: columns.Converted) -> Self:
-        keys, arrays, marks = converted
-        batch = cls(keys, arrays.values, arrays.weights, arrays.lengths)
+    def _converted(cls, keys: Sequence[str], arrays: Arrays, marks: dict[str, Mark]) -> Self:
+        """The batch that a reader gave, in which every key has a bag for each sample."""
+        stride = arrays.num_bags // len(keys) if keys else 0
+        batch = cls._trusted(tuple(keys), (stride,) * len(keys), arrays)
         batch._marks = marks
         return batch
 
@@ -622,7 +623,7 @@ class KeyedJaggedTensor(Container):
         cls, table: Frame, *, weights: Weights | None = None, encoders: Encoders | None = None
     ) -> Self:
         """From an Arrow table, record batch or stream. Otherwise as `from_frame`."""
-        return cls._converted(columns.from_columns(arrow_columns(table), weights, encoders))
+        return cls._converted(*columns.from_columns(arrow_columns(table), weights, encoders))
 
     @classmethod
     def from_frame(
@@ -633,7 +634,7 @@ class KeyedJaggedTensor(Container):
         A cell is an id or a list of ids; missing ones are left out. `weights[key]` is a column, or
         the name of one. `encoders[key]`, such as a Vocabulary, maps the key's raw ids to rows.
         """
-        return cls._converted(columns.from_columns(frame_columns(frame), weights, encoders))
+        return cls._converted(*columns.from_columns(frame_columns(frame), weights, encoders))
 
     @classmethod
     def from_pairs(
@@ -646,19 +647,19 @@ class KeyedJaggedTensor(Container):
         encoders: Encoders | None = None,
     ) -> Self:
         """From long format: line i adds `ids[key][i]`, with `weights[i]`, to sample `samples[i]`."""
-        return cls._converted(columns.from_pairs(samples, ids, weights, num_samples, encoders))
+        return cls._converted(*columns.from_pairs(samples, ids, weights, num_samples, encoders))
 
     @classmethod
     def from_padded(
         cls, arrays: Mapping[str, ColumnData], padding_value: float, *, weights: Weights | None = None
     ) -> Self:
         """From `{key: 2-D ids}`, leaving out every cell that equals `padding_value`."""
-        return cls._converted(columns.from_padded(arrays, padding_value, weights))
+        return cls._converted(*columns.from_padded(arrays, padding_value, weights))
 
     @classmethod
     def from_scipy(cls, matrices: Mapping[str, object], *, weighted: bool = True) -> Self:
         """From `{key: sparse matrix}`: rows are samples, columns are ids and entries are weights."""
-        return cls._converted(sparse.from_scipy(matrices, weighted))
+        return cls._converted(*sparse.from_scipy(matrices, weighted))
 
     @classmethod
     def from_torchrec(cls, kjt: torchrec.KeyedJaggedTensor) -> Self:
@@ -707,10 +708,14 @@ def as_batch(data: BatchLike, needed: Collection[str] | None = None) -> KeyedJag
 
 
 def _from_dict(data: dict[str, Any]) -> KeyedJaggedTensor:
-    """No device is read."""
-    ids = data if ids_by_key.are_dense(data) else ids_by_key.read(data)
+    """Dense arrays and short lists have quick paths of their own. No device is read."""
+    ids = data
     if not ids_by_key.are_dense(ids):
-        return KeyedJaggedTensor.from_jt_dict(ids)
+        if (arrays := columns.from_short_lists(data, {})) is not None:
+            return KeyedJaggedTensor._converted(list(data), arrays, {})
+        ids = ids_by_key.read(data)
+        if not ids_by_key.are_dense(ids):
+            return KeyedJaggedTensor.from_jt_dict(ids)
     strides, starts, arrays = ids_by_key.join_dense(list(ids.values()))
     batch = KeyedJaggedTensor._trusted(tuple(ids), strides, arrays)
     batch._offset_per_key = starts

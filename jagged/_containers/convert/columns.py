@@ -13,6 +13,7 @@ from jagged._columns.messages import brief, check_limit
 from jagged._columns.objects import flatten
 from jagged._columns.sources import read_column
 from jagged._columns.strings import Strings, offsets_of
+from jagged._containers.container import as_arrays, checked
 from jagged._containers.convert.encoding import Encoders, encoded, marks_of
 from jagged._containers.convert.weights import Weights, aligned, by_key, read_weights, weight_sources
 from jagged._containers.marks import Mark
@@ -21,7 +22,7 @@ from jagged._ops.layout import Arrays
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import INT64, MAX_BATCH
 
-Converted = tuple[list[str], Arrays, dict[str, Mark]]  # a batch's keys, arrays and marks
+Converted = tuple[Sequence[str], Arrays, dict[str, Mark]]  # a batch's keys, sound arrays, and marks
 
 _SHORT = 256  # samples
 _NUMBERING = "number the samples from 0, as pandas.factorize or numpy.unique(return_inverse=True) does"
@@ -31,32 +32,36 @@ def from_columns(frame: Columns, weights: Weights | None, encoders: Encoders | N
     """Every column is a key, but for those that `weights` names."""
     keys, weights, encoders = _options(frame, weights, encoders)
     marks = marks_of(frame, encoders)
-    arrays = None if weights else _from_short_lists(frame, encoders)
+    arrays = None if weights else from_short_lists(frame, encoders)
     if arrays is None:
         arrays = assemble(*_read(frame, keys, weights, encoders))
     return keys, arrays, marks
 
 
-def _from_short_lists(frame: Columns, encoders: Encoders) -> Arrays | None:
+def from_short_lists(frame: Columns, encoders: Encoders) -> Arrays | None:
     """A small request in plain lists, with few NumPy calls, since their fixed cost is all its cost.
 
     The result is None if anything is out of the ordinary, and the general path then judges it.
     """
     parts: list[Any] = []
     lengths: list[int] = []
-    for key, cells in frame.items():
-        if type(cells) is not list or len(cells) > _SHORT or len(lengths) != len(parts) * len(cells):
+    for position, (key, cells) in enumerate(frame.items()):
+        if type(cells) is not list or len(cells) > _SHORT or len(lengths) != position * len(cells):
             return None
         ids, kinds, sizes, _ = flatten("a column", cells)
-        is_text = kinds == {str} and key in encoders and "" not in ids
-        if not (is_text or kinds <= {int}):
-            return None
-        # Our encoders take lists and change nothing, so the general path may call them again.
-        if key in encoders and type(encoders[key]).__call__ is not Encoder.__call__:
-            return None
-        try:
-            parts.append(encoders[key](ids) if key in encoders else np.array(ids, INT64))  # type: ignore[arg-type]
-        except (TypeError, OverflowError):
+        if key in encoders:
+            is_plain = kinds <= {int} or (kinds == {str} and "" not in ids)
+            # Our encoders change nothing, so the general path may call them again.
+            if not is_plain or type(encoders[key]).__call__ is not Encoder.__call__:
+                return None
+            raw = ids if isinstance(ids, list) else ids.tolist()  # they have a quick path for lists
+            try:
+                parts.append(encoders[key](raw))  # type: ignore[arg-type]
+            except (TypeError, OverflowError):
+                return None
+        elif kinds == {int} and isinstance(ids, np.ndarray):
+            parts.append(ids)
+        elif len(ids):
             return None
         lengths += sizes or [1] * len(cells)
     return Arrays(CPU, np.concatenate(parts), None, np.array(lengths, INT64), None) if parts else None
@@ -127,13 +132,14 @@ def assemble(columns: Sequence[Column], weights: Sequence[Column | None]) -> Arr
     check_limit("the columns", sum(len(column.values) for column in columns))
     values = _join([column.array for column in columns], _common_dtype(columns))
     lengths = _join([column.values_per_sample() for column in columns], np.int64)
-    if not any(weights):
-        return Arrays(CPU, values, None, lengths, None)
-    parts = [
-        aligned(weight, column) if weight else np.ones(len(column.values), np.float32)
-        for column, weight in zip(columns, weights)
-    ]
-    return Arrays(CPU, values, _join(parts, np.float32), lengths, None)
+    flat_weights = None
+    if any(weights):
+        parts = [
+            aligned(weight, column) if weight else np.ones(len(column.values), np.float32)
+            for column, weight in zip(columns, weights)
+        ]
+        flat_weights = _join(parts, np.float32)
+    return checked(as_arrays(values, flat_weights, lengths, None))
 
 
 def checked_keys(names: list[str]) -> list[str]:

@@ -55,8 +55,7 @@ def _read(name: str, data: BagsByKey, keys: tuple[str, ...]) -> tuple[np.ndarray
     entries, kinds, lengths, _ = flatten(name, bags)
     if isinstance(entries, np.ndarray):
         return entries, lengths or []
-    if not kinds <= {int}:
-        _check_numbers(bags, describe, kinds, exact=name == "values")
+    _check_numbers(bags, describe, kinds, exact=name == "values")
     numbers = from_sequence(entries, name)
     if numbers.dtype == object:
         raise OverflowError(f"{name} holds an integer that does not fit in 64 bits")
