@@ -1,6 +1,7 @@
 """Sparse optimizers that run fused with the backward pass, on the CPU and on CUDA."""
 
 from optim._compiler.state import PER_ELEMENT, PER_ROW, State, StateKind
+from optim._explain import Explanation, explain
 from optim._optimizer import Optimizer
 from optim._rules.adagrad import Adagrad, RowwiseAdagrad
 from optim._rules.adam import Adam, PartialRowwiseAdam
@@ -20,6 +21,7 @@ __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "Explanation",
     "Optimizer",
     "PartialRowwiseAdam",
     "PartialRowwiseLAMB",
@@ -28,4 +30,5 @@ __all__ = [
     "SparseGradient",
     "State",
     "StateKind",
+    "explain",
 ]

@@ -1,5 +1,7 @@
 """The contract that every optimizer meets."""
 
+from __future__ import annotations
+
 import abc
 import copy
 import dataclasses
@@ -11,10 +13,8 @@ from typing import Any
 
 import optim._standalone as _standalone
 from jagged.backend.devices import CPU, follows_data
-from jagged.backend.dtypes import Array
 from jagged.pickling import PickledByName
 from optim._compiler.state import State, StateKind
-from optim._sparse_gradient import SparseGradient
 from optim._standalone import Gradient, Params
 
 # Attributes of a class that count as settings. The last is an entry of `__slots__`.
@@ -26,16 +26,25 @@ def _check_defaults(optimizer: object) -> None:
     cls = type(optimizer)
     for field in dataclasses.fields(optimizer) if dataclasses.is_dataclass(optimizer) else ():
         default = getattr(cls, field.name, field.default)
-        ignored = getattr(optimizer, field.name, default) is field.default is not default
-        if ignored and not inspect.isdatadescriptor(default) and default != field.default:
+        is_overridden = default is not field.default and not inspect.isdatadescriptor(default)
+        has_old_default = getattr(optimizer, field.name, default) is field.default
+        if is_overridden and has_old_default and default != field.default:
             raise TypeError(
                 f"{cls.__name__}.{field.name} = {default!r} would be ignored; "
                 "give it a type annotation, and its class @dataclass"
             )
 
 
-class _Sealing(abc.ABCMeta):
+class _OptimizerType(abc.ABCMeta):
     """Checks an optimizer once its constructor, usually a dataclass's, has set every field."""
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """The constructor's parameters. Without this, `help` would show those of `__call__` below."""
+        constructor = inspect.getattr_static(cls, "__init__")
+        if constructor is object.__init__:
+            return inspect.Signature()
+        return inspect.Signature(list(inspect.signature(constructor).parameters.values())[1:])
 
     def __call__(cls, *arguments: Any, **settings: Any) -> Any:
         optimizer = super().__call__(*arguments, **settings)
@@ -52,7 +61,7 @@ class _Sealing(abc.ABCMeta):
         return optimizer
 
 
-class Optimizer(PickledByName, metaclass=_Sealing):
+class Optimizer(PickledByName, metaclass=_OptimizerType):
     """Settings, and a rule that steps one row.
 
     Subclass it as a dataclass whose fields are the settings. `state` names what is kept for each
@@ -62,6 +71,7 @@ class Optimizer(PickledByName, metaclass=_Sealing):
 
     >>> from dataclasses import dataclass
     >>> import numpy as np
+    >>> from optim import SparseGradient
     >>> from optim.rowmath import sign
     >>> @dataclass
     ... class SignSGD(Optimizer):
@@ -113,27 +123,16 @@ class Optimizer(PickledByName, metaclass=_Sealing):
             )
 
     @follows_data
-    def init(self, params: Params | None = None, *, weight: Array | None = None) -> State:
+    def init(self, params: Params) -> State:
         """Fresh state for a NumPy or CuPy array that the caller owns, or for a dict of them."""
-        if (params := weight if params is None else params) is None:
-            raise TypeError("init needs params: an array, or a dict of them")
         return _standalone.init(self, params)
 
     @follows_data
-    def apply(
-        self,
-        params: Params | None = None,
-        state: State | None = None,
-        grads: Gradient | Mapping[str, Gradient] | None = None,
-        *,
-        weight: Array | None = None,
-        sparse_gradient: SparseGradient | None = None,
-    ) -> None:
+    def apply(self, params: Params, state: State, grads: Gradient | Mapping[str, Gradient]) -> None:
         """One step of `params` and their `state`, in place. A row is an array's last axis.
 
         A gradient is shaped like its array, or is a `SparseGradient` of some rows of a 2-D one. For a
-        dict of arrays, `grads` is a dict too; an array that it leaves out is not stepped. `weight` and
-        `sparse_gradient` are other names for `params` and `grads`.
+        dict of arrays, `grads` is a dict too; an array that it leaves out is not stepped.
 
         >>> import numpy as np, optim
         >>> params, optimizer = {"w": np.ones((2, 2), "f4"), "b": np.zeros(2, "f4")}, optim.SGD(lr=0.5)
@@ -141,9 +140,6 @@ class Optimizer(PickledByName, metaclass=_Sealing):
         >>> params["b"]
         array([-0.5, -1. ], dtype=float32)
         """
-        params, grads = weight if params is None else params, sparse_gradient if grads is None else grads
-        if params is None or state is None or grads is None:
-            raise TypeError("apply needs params, the state that optimizer.init gave for them, and grads")
         _standalone.apply(self, params, state, grads)
 
 
