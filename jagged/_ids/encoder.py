@@ -1,5 +1,7 @@
 """What Vocabulary, Hasher and IdMap share: how they are called, saved and pickled."""
 
+from __future__ import annotations
+
 import abc
 import json
 import secrets
@@ -27,12 +29,9 @@ class Encoder(PickledByName, abc.ABC):
     __slots__ = ("__dict__", "__weakref__", "_token")
     _FORMAT: ClassVar[str]
     _NOUN: ClassVar[str]
-    _token: int
 
-    def __new__(cls, *arguments: object, **settings: object) -> Self:
-        encoder = super().__new__(cls)
-        encoder._token = secrets.randbits(62) + 1  # 0 stands for a plain function
-        return encoder
+    def __init__(self) -> None:
+        self._token = secrets.randbits(62) + 1  # it tells this encoder's batches from another's, and is not 0
 
     def _mark(self) -> Mark:
         """What a batch remembers of the encoder that made it. Take it before looking ids up."""

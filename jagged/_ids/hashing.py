@@ -1,21 +1,26 @@
 """A hash of integers and strings that is the same in every process and on every platform.
 
-Trained tables depend on it, so it must never change. With `mix` one step of SplitMix64, and
-`key = mix(seed)`, an integer hashes to `mix(key ^ id)`. A string starts from `mix(key ^ length)`,
-and takes in its bytes as little-endian words of 8, the last padded with zeros: `h = mix(h ^ word)`.
+Trained tables depend on it, so it must never change. Every id is first reduced to a 64-bit *key*, and
+its hash is `mix(key)`, where `mix` is one step of SplitMix64. An integer's key is `salt ^ id`. A string's
+starts as `salt ^ length`, and takes in the bytes as little-endian words of 8, the last padded with zeros:
+`key = mix(key) ^ word`. The salt is `mix(seed)` for a Hasher, and 0 for the hash index.
 """
 
-from typing import cast
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
-from jagged._arguments import checked_integer
 from jagged._columns.strings import Strings
-from jagged._ids.raw import RawIds, read_flat
-from jagged.backend.devices import CPU, Device, device_of, follows_data
+from jagged._ids.raw import Ids, read_only
+from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import inline, item_kernel
+from jagged.backend.kernels import claim, cpu_kernel, inline, item_kernel
+from jagged.backend.runtime import threads as pool
 
+Text: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]  # the data, starts and ends of Strings
+
+GROUP = 256  # ids that a thread claims at a time
 _MASK = 2**64 - 1  # free in a kernel; it makes the same code wrap around when run as Python
 
 
@@ -28,82 +33,73 @@ def mix(value: int | np.uint64) -> np.uint64:
 
 
 @inline
-def word_at(data: Array, first: int, end: int) -> np.uint64:
+def word_at(data: np.ndarray, first: int, end: int) -> np.uint64:
     """Up to 8 bytes from `first`, as a little-endian word with zeros in place of those from `end` on."""
+    start = min(first, len(data) - 8)  # the load stays inside `data`, which has 8 bytes or more
     word = np.uint64(0)
-    if first + 8 <= len(data):
-        for place in range(8):  # compiles to one load
-            word |= np.uint64(data[np.uint64(first + place)]) << np.uint64(8 * place)
-        return word & (np.uint64(_MASK) >> np.uint64(8 * max(first + 8 - end, 0)))
-    for place in range(end - first):
-        word |= np.uint64(data[first + place]) << np.uint64(8 * place)
-    return word
+    for place in range(8):  # compiles to one load
+        word |= np.uint64(data[np.uint64(start + place)]) << np.uint64(8 * place)
+    excess = 8 - min(end - first, 8)
+    return (word >> np.uint64(8 * (first - start))) & (np.uint64(_MASK) >> np.uint64(8 * excess))
 
 
 @inline
-def hash_bytes(data: Array, start: int, end: int, key: np.uint64) -> np.uint64:
-    start, end = max(int(start), 0), min(int(end), len(data))
-    state = mix(key ^ np.uint64(max(end - start, 0)))
-    for first in range(start, end, 8):
-        state = mix(state ^ word_at(data, first, end))
-    return state
+def text_key(data: np.ndarray, start: int, end: int, salt: int) -> np.uint64:
+    key = np.uint64(salt ^ (end - start))
+    if start >= 0 and end <= len(data):  # a mapped file's offsets are unchecked
+        while start < end:
+            key = mix(key) ^ word_at(data, start, end)
+            start += 8
+    return key
 
 
-@item_kernel
-def _hash_integers(item: int, lane: int, lanes: int, ids: Array, key: int, rows: int, out: Array) -> None:
-    out[item] = mix(np.uint64(np.int64(key)) ^ np.uint64(ids[item])) % np.uint64(rows)
+@inline
+def claim_group(claims: np.ndarray, count: int) -> range:
+    """The next group of ids that no thread has taken. Unsigned indexes spare a check for negatives."""
+    first = claim(claims, 0) * GROUP
+    return range(np.uint64(first), np.uint64(min(first + GROUP, count)))
 
 
-@item_kernel
-def _hash_strings(
-    item: int, lane: int, lanes: int, data: Array, starts: Array, ends: Array, key: int, rows: int, out: Array
+@cpu_kernel
+def _text_keys(
+    thread: int, threads: int, claims: np.ndarray, text: Text, salt: int, keys: np.ndarray
 ) -> None:
-    out[item] = hash_bytes(data, starts[item], ends[item], np.uint64(np.int64(key))) % np.uint64(rows)
+    data, starts, ends = text
+    while claims[0] * GROUP < len(keys):
+        for index in claim_group(claims, len(keys)):
+            keys[index] = text_key(data, starts[index], ends[index], salt)
 
 
-def key_of(seed: int) -> int:
-    """What a seed gives the kernels, as a signed integer."""
-    return int(mix(seed).astype(np.int64))
+@item_kernel
+def _hash_integers(item: int, lane: int, lanes: int, ids: Array, salt: int, rows: int, out: Array) -> None:
+    out[item] = mix(np.uint64(np.int64(salt)) ^ np.uint64(ids[item])) % np.uint64(rows)
 
 
-@follows_data
-def hash_ids(ids: RawIds, num_rows: int, *, seed: int = 0) -> Array:
-    """Map raw ids to int64 rows in `[0, num_rows)`, keeping the shape of `ids`.
-
-    `ids` holds integers, strings or bytes: a list, an array of either device, or a column of
-    pandas, Polars, Arrow or Awkward. The row depends on the id's value, never on its dtype or
-    container; a string hashes as its UTF-8 bytes, and a negative integer as its 64 bits.
-    Different ids may share a row. Each seed gives another, unrelated mapping. 7 and "7" are
-    different ids; a `Hasher` gives them one row.
-
-    >>> hash_ids(["apple", "pear", "apple"], 1000)
-    array([468, 173, 468])
-    """
-    num_rows, key = checked_integer(num_rows, "num_rows", 1), key_of(checked_integer(seed, "seed", 0, _MASK))
-    if device_of(ids) is not CPU:
-        return hashed_on_gpu(cast(Array, ids), num_rows, key)
-    column, shape = read_flat(ids)
-    if column.present is not None:
-        raise ValueError(
-            f"ids has a missing value at position {column.present.argmin()}; fill it in, or pass hash_ids "
-            "in the `encoders` of KeyedJaggedTensor.from_frame, which leaves missing values out"
-        )
-    return hashed(column.values, num_rows, key).reshape(shape)
+def in_groups(kernel: Callable[..., None], count: int, *arguments: object) -> None:
+    """Run a kernel whose threads claim groups of `count` ids. It compiles sooner than an `item_kernel`."""
+    claims = np.zeros(1, np.int64)
+    pool.run([(kernel, (claims, *arguments))], pool.threads_for(128 * count))
 
 
-def hashed_on_gpu(ids: Array, num_rows: int, key: int) -> Array:
-    if ids.dtype.kind not in "iu":
-        raise TypeError(f"ids on the GPU must be integers, got {ids.dtype}")
-    device = device_of(ids)
-    return hashed(device.contiguous(ids).reshape(-1), num_rows, key, device).reshape(ids.shape)
+def as_text(ids: Strings) -> Text:
+    """Strings as kernels take them. The arrays are always of one type, so that each kernel compiles once."""
+    data = ids.data if len(ids.data) >= 8 else np.append(ids.data, np.zeros(8, np.uint8))
+    starts = np.ascontiguousarray(ids.starts, np.int64)
+    ends = np.ascontiguousarray(ids.ends, np.int64)
+    return read_only(data), read_only(starts), read_only(ends)
 
 
-def hashed(ids: Array | Strings, num_rows: int, key: int, device: Device = CPU) -> Array:
-    """`hash_ids` for Strings or a flat array of integers, already checked."""
+def keys_of(ids: Ids, salt: int = 0) -> np.ndarray:
+    """A read-only int64 key for each id. Integers are their own keys; two strings seldom share one."""
+    if not isinstance(ids, Strings):
+        return read_only(ids.view(np.int64) if ids.itemsize == 8 else ids.astype(np.int64))
+    keys = np.empty(len(ids), np.int64)
+    in_groups(_text_keys, len(ids), as_text(ids), salt, keys)
+    return read_only(keys)
+
+
+def hashed(ids: Array, num_rows: int, salt: int, device: Device = CPU) -> Array:
+    """The row of each of a flat array of integers."""
     out = device.xp.empty(len(ids), np.int64)
-    if isinstance(ids, Strings):
-        arrays = ids.data, ids.starts, ids.ends
-        device.launch(_hash_strings, len(ids), *arrays, key, num_rows, out, work=64 * len(ids))
-    else:
-        device.launch(_hash_integers, len(ids), ids, key, num_rows, out, work=16 * len(ids))
+    device.launch(_hash_integers, len(ids), ids, salt, num_rows, out, work=16 * len(ids))
     return out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
@@ -12,9 +13,10 @@ import numpy as np
 from jagged._arguments import ArrayLike, checked_integer
 from jagged._ids.encoder import Description, Encoder, Mark
 from jagged._ids.eviction import Evictions, Policy, Scores
-from jagged._ids.index import MAX_IDS, GrowingIndex, Index, distinct
+from jagged._ids.index import MAX_IDS, NO_ROWS, GrowingIndex, Index, count_copies
 from jagged._ids.raw import Ids, RawIds, join, on_host, read_flat, require_kind, spread, take
-from jagged._ids.stored import Read, Tensors, index_tensors, require_sound, restore_index, vector
+from jagged._ids.stored import SAMPLE, ZEROS, Read, Tensors, id_tensors, require_sound, restore_index, vector
+from jagged._ids.suspect import warn_if_suspect
 from jagged._ids.waiting import Waiting, fingerprints, ring_size
 from jagged.backend.devices import device_of, follows_data
 from jagged.backend.dtypes import Array
@@ -23,7 +25,7 @@ from jagged.backend.runtime.signals import signals_held
 
 Result = TypeVar("Result")
 
-# Held from preparing an admission to committing it. One lock for all maps cannot deadlock a call that
+# Held from preparing an admission to applying it. One lock for all maps cannot deadlock a call that
 # changes several, and a fork need only wait for it to find every map whole.
 ADMITTING = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -32,9 +34,8 @@ if hasattr(os, "register_at_fork"):
         before=ADMITTING.acquire, after_in_parent=ADMITTING.release, after_in_child=ADMITTING.release
     )
 
-_BYTES_PER_ROW = 44
-_BYTES_PER_WAITING_ID = 28
-_NO_ROWS = np.zeros(0, np.int64)
+_BYTES_PER_ROW = 68
+_BYTES_PER_WAITING_ID = 44
 
 
 class IdMap(Encoder):
@@ -42,8 +43,8 @@ class IdMap(Encoder):
 
     An id gets a row in the `admit` call in which it has been seen `min_count` times. Free rows go first.
     Then `evict` picks whose row to take: "lru" the id seen longest ago, "lfu" the one seen least, with
-    old sightings fading, and None nobody's. A call never evicts an id that it contains. An eviction makes
-    earlier rows stale, so encode a stream batch by batch.
+    old sightings fading, and None nobody's. A call never evicts an id that it contains. A collection refuses
+    a batch whose rows have been evicted since, so encode a stream batch by batch.
 
     >>> users = IdMap(3)
     >>> users.admit(["ann", "bob", "ann"])
@@ -67,19 +68,21 @@ class IdMap(Encoder):
         "_waiting",
         "_writing",
     )
-    _FORMAT, _NOUN = "jagged.IdMap", "an IdMap"
+    _FORMAT = "jagged.IdMap"
+    _NOUN = "an IdMap"
 
     def __init__(self, num_rows: int, *, evict: Policy | None = "lru", min_count: int = 1) -> None:
+        super().__init__()
         self._num_rows = checked_integer(num_rows, "num_rows", 1, MAX_IDS + 1)
         self._min_count = checked_integer(min_count, "min_count", 1, 2**31 - 1)
         if not (evict is None or (isinstance(evict, str) and evict in ("lru", "lfu"))):
             raise ValueError(f"evict must be 'lru', 'lfu' or None, got {evict!r}")
         self._evict = evict
-        self._index = Index(_NO_ROWS, np.zeros(1, np.int64))
-        self._scores = evict and Scores(evict, self._num_rows - 1, np.zeros(0), 1.0)
+        self._index = Index(NO_ROWS, np.zeros(1, np.int64))
+        self._scores = evict and Scores(evict, self._num_rows, np.zeros(0), 1.0)
         self._waiting: Waiting | None = None
         if self._min_count > 1:
-            self._waiting = Waiting(ring_size(self._num_rows), _NO_ROWS, np.zeros(0, np.int32), 0)
+            self._waiting = Waiting(ring_size(self._num_rows), NO_ROWS, np.zeros(0, np.int32), 0)
         self._evictions = Evictions(self._num_rows, 0)
         self._used = self._calls = self._turned_away = 0
         self._writing = False
@@ -115,10 +118,11 @@ class IdMap(Encoder):
     def admit(self, ids: RawIds) -> tuple[Array, Array]:
         """Count these ids, and return the row of each and the rows that this call gave to a new owner.
 
-        A table must reset those rows; a collection's `encode(..., admit=True)` does both. A call that
-        raises has changed nothing.
+        A table must reset those rows, as a collection that holds the map does. A call that raises has
+        changed nothing.
         """
-        device, ids = device_of(ids), on_host(ids)
+        device = device_of(ids)
+        ids = on_host(ids)
         with ADMITTING:
             admission = prepare_admission(self, {"ids": ids}, ["ids"])
             result = device.put(admission.rows["ids"]), device.put(admission.new_rows)
@@ -128,7 +132,7 @@ class IdMap(Encoder):
 
     @follows_data
     def decode(self, rows: ArrayLike) -> np.ndarray:
-        """The id that has each row now, as an array of Python objects, with None for row 0 and free rows."""
+        """The id that has each row now, as an array of Python objects; None for row 0, free rows and -1."""
         with ADMITTING:
             return self._index.decode(rows, len(self), self._used, "the IdMap")
 
@@ -167,9 +171,10 @@ class IdMap(Encoder):
         return self._between_admissions(lambda index: index.find_short(packed, count))
 
     def _free_and_evicted(self, count: int, spared: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Up to `count` rows for new ids: the free ones, and those to take from other ids."""
         free = np.arange(self._used + 1, min(self._used + 1 + count, self._num_rows), dtype=np.int64)
         if self._scores is None or len(free) == count:
-            return free, _NO_ROWS
+            return free, NO_ROWS
         return free, self._scores.victims(count - len(free), np.concatenate([free, *spared]))
 
     def _growing(self, like: Ids) -> GrowingIndex:
@@ -177,22 +182,29 @@ class IdMap(Encoder):
         if isinstance(self._index, GrowingIndex):
             return self._index
         require_sound(self._index.ids)
-        return GrowingIndex.holding(self._index.ids if self._used else like[:0], self._num_rows - 1)
+        ids = self._index.ids if self._used else like[:0]
+        return GrowingIndex.holding(ids, self._num_rows - 1, np.arange(1, self._used + 1))
 
     def _describe(self) -> tuple[Description, Tensors]:
         with ADMITTING:
             description: Description = {
-                **{"num_rows": self._num_rows, "evict": self._evict, "min_count": self._min_count},
-                **{"clock": self._calls, "evicted": self.evicted, "turned_away": self._turned_away},
+                "num_rows": self._num_rows,
+                "evict": self._evict,
+                "min_count": self._min_count,
+                "clock": self._calls,
+                "evicted": self.evicted,
+                "turned_away": self._turned_away,
             }
-            ids, tensors = take(self._index.ids, np.arange(self._used)), {}
+            ids = take(self._index.ids, np.arange(self._used))
+            kind, tensors = id_tensors(ids)
             if self._scores is not None:
-                description["weight"], tensors["scores"] = self._scores.weight, self._scores.first(len(ids))
+                description["weight"] = self._scores.weight
+                tensors["scores"] = self._scores.first(len(ids))
             if self._waiting is not None:
                 description["head"] = self._waiting.head
                 tensors |= self._waiting.tensors()
-        kind, stored = index_tensors(Index.of(ids))
-        return {**description, "kind": kind, "has_slots": True}, stored | tensors
+        tensors["slots"] = Index.of(ids).slots
+        return {**description, "kind": kind, "has_slots": True}, tensors
 
     def _restore(self, description: Description, read: Read) -> None:
         IdMap.__init__(
@@ -207,19 +219,21 @@ class IdMap(Encoder):
             if not 1 <= (weight := float(description["weight"])) <= 2.0**500:
                 raise ValueError(f"its weight {weight} is out of range")
             scores = vector(read, "scores", np.float64, length=self._used)
-            self._scores = Scores(self._evict, self._num_rows - 1, scores, weight)
+            if self._used and not scores[-SAMPLE:].any():
+                raise ValueError(ZEROS)
+            self._scores = Scores(self._evict, self._num_rows, scores, weight)
         if self._waiting is not None:
-            size, keys = ring_size(self._num_rows), vector(read, "waiting_ids", np.int64)
+            size = ring_size(self._num_rows)
+            keys = vector(read, "waiting_ids", np.int64)
             checked_integer(len(keys), "the number of waiting ids", 0, size)
             counts = vector(read, "waiting_counts", np.int32, length=len(keys))
-            self._waiting = Waiting(
-                size, keys, counts, checked_integer(description["head"], "head", 0, size - 1)
-            )
+            head = checked_integer(description["head"], "head", 0, size - 1)
+            self._waiting = Waiting(size, keys, counts, head)
 
     def __getstate__(self) -> dict[str, object]:
         with ADMITTING:
             state = super().__getstate__()
-            if self._evictions.lost_at is not None:
+            if self._evictions.lost_at.flags.writeable:
                 state["_lost_at"] = self._evictions.lost_at.copy()
         return state
 
@@ -239,13 +253,18 @@ class Admission:
     def __init__(self, id_map: IdMap, ids: Ids, spared: list[np.ndarray]) -> None:
         self._map = id_map
         self._calls = id_map._calls
-        self.seen = id_map._index.find(ids)
+        self.seen = id_map._index.find(ids)  # the row of each id
         missed = np.flatnonzero(self.seen == 0)
-        firsts, counts, places = distinct(ids[missed])
+        copies = count_copies(ids[missed])
+        firsts = np.flatnonzero(copies.counts > 0)
         unknown = ids[missed[firsts]]
-        if id_map._waiting is not None:
+        counts = copies.counts[firsts]
+        waiting = id_map._waiting
+        if not (id_map._used or id_map._turned_away or (waiting and waiting.head)):  # its first ids
+            warn_if_suspect(unknown, "the IdMap")
+        if waiting is not None:
             keys = fingerprints(unknown)
-            waited_at, earlier = id_map._waiting.find(keys)
+            waited_at, earlier = waiting.find(keys)
             counts = np.minimum(np.add(counts, earlier, dtype=np.int64), id_map._min_count)
 
         due = np.flatnonzero(counts >= id_map._min_count)
@@ -253,21 +272,21 @@ class Admission:
         self.new_rows = np.append(free, self._evicted)
         self._turned_away = len(due) - len(self.new_rows)
         admitted = due[: len(self.new_rows)]
-        given = np.zeros(len(unknown), np.int64)
-        given[admitted] = self.new_rows
-        self.seen[missed] = given[places]
+        given = np.zeros(len(missed), np.int64)
+        given[firsts[admitted]] = self.new_rows
+        self.seen[missed] = given.take(copies.first_copy)
         self.newcomers = take(unknown, admitted)
-        if id_map._waiting is not None:
-            self._still_waiting = waited_at, keys[given == 0], counts[given == 0]
+        if waiting is not None:
+            stays = given[firsts] == 0
+            self._still_waiting = waited_at, keys[stays], counts[stays]
 
         # Whatever is slow or can fail comes before `apply`: allocating, and compiling.
         if len(self.new_rows):
             self._index = id_map._growing(self.newcomers).with_room_for(self.newcomers)
-            self._index.compile()
         if len(self._evicted):
             id_map._evictions.allocate()
         if id_map._scores is not None:
-            id_map._scores.compile()
+            id_map._scores.allocate()
 
     @property
     def commit(self) -> list[Callable[[], None]]:
@@ -300,6 +319,12 @@ def prepare_admission(id_map: IdMap, columns: Mapping[str, RawIds], counted: Col
 
     Columns are on the host, and named by their labels in messages. Hold ADMITTING until `apply` has run.
     """
+    torch_data = sys.modules.get("torch.utils.data")  # a worker has imported it
+    if torch_data is not None and torch_data.get_worker_info() is not None:
+        raise RuntimeError(
+            "cannot admit ids in a DataLoader worker: it has only a copy of the IdMap, so the trainer would "
+            "never learn of them; yield raw ids and encode them in the training loop, or use num_workers=0"
+        )
     read = {label: read_flat(ids, label) for label, ids in columns.items()}
     values = {label: column.values for label, (column, _) in read.items()}
     held = id_map._index.ids

@@ -1,76 +1,69 @@
 """The one hash index behind vocabularies and id maps. Id i of its ids has row i + 1."""
 
+from __future__ import annotations
+
+import itertools
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
 from jagged._arguments import ArrayLike
 from jagged._columns.strings import Strings
 from jagged._ids import slots as kernels
+from jagged._ids.hashing import as_text, in_groups, keys_of
 from jagged._ids.raw import Ids, integer_dtype, on_host, read_only
 from jagged.backend.compiler.numba_internals import entry_point
-from jagged.backend.devices import CPU
 
 MAX_IDS = 2**31 - 2
-_AT_ONCE = 1 << 13
-
-_NO_DATA = read_only(np.zeros(0, np.uint8))
+NO_ROWS = np.zeros(0, np.int64)
 
 
-def _keys(ids: Ids) -> kernels.Keys:
-    if isinstance(ids, Strings):
-        starts, ends = (read_only(np.ascontiguousarray(part, np.int64)) for part in (ids.starts, ids.ends))
-        return True, read_only(ids.data), starts, ends
-    bits = read_only(ids.view(np.int64) if ids.itemsize == 8 else ids.astype(np.int64))
-    return False, _NO_DATA, bits, bits
+class Copies(NamedTuple):
+    """Which ids of a sequence are equal."""
+
+    first_copy: np.ndarray  # for each id, where it first appears
+    counts: np.ndarray  # at that place, how often it appears; 0 elsewhere
 
 
-def _free_slots(count: int) -> np.ndarray:
-    """At most half of them are ever taken."""
-    if count > MAX_IDS:
-        raise ValueError(f"{count:,} ids pass the limit of {MAX_IDS:,}; give them in several calls")
-    return np.zeros(2 * count + 1, np.int64)
+def _count_keys(keys: np.ndarray) -> tuple[np.ndarray, Copies]:
+    """Slots that hold the distinct keys, at most half full, and the keys' copies."""
+    if len(keys) > MAX_IDS:
+        raise ValueError(f"{len(keys):,} ids pass the limit of {MAX_IDS:,}; give them in several calls")
+    slots = np.zeros(2 * len(keys) + 1, np.int64)
+    copies = Copies(np.empty(len(keys), np.int32), np.zeros(len(keys), np.int32))
+    kernels.count_copies(slots, keys, *copies)
+    return slots, copies
 
 
-class Distinct(NamedTuple):
-    """The distinct ids of a sequence, in order of first appearance."""
-
-    firsts: np.ndarray  # where each first appears
-    counts: np.ndarray  # how often it does
-    places: np.ndarray  # for each id of the sequence, its place among them
-
-
-def distinct(ids: Ids) -> Distinct:
-    slots, places = _free_slots(len(ids)), np.arange(1, len(ids) + 1, dtype=np.int32)
-    kernels.link(slots, _keys(ids), places)
-    count = np.count_nonzero(slots)
-    del slots
-    found = Distinct(np.empty(count, np.int32), np.zeros(count, np.int32), places)
-    kernels.tally(places, found.firsts, found.counts)
-    return found
+def count_copies(ids: Ids) -> Copies:
+    """Compare keys. If two different strings turn out to share one, start again with another salt."""
+    for salt in itertools.count():
+        copies = _count_keys(keys_of(ids, salt))[1]
+        if not isinstance(ids, Strings) or kernels.are_copies(as_text(ids), copies.first_copy):
+            break
+    return copies
 
 
 class Index:
     """Finds the rows of ids. `ids` are Strings, or contiguous int64 or uint64."""
 
     def __init__(self, ids: Ids, slots: np.ndarray) -> None:
-        self.ids, self.slots = ids, slots
-        self._keys, self._read_slots = _keys(ids), read_only(slots)
+        self.ids = ids
+        self.slots = slots
+        self._arguments = read_only(slots), as_text(ids) if isinstance(ids, Strings) else keys_of(ids)
         self._is_unsigned = not isinstance(ids, Strings) and ids.dtype == np.uint64
         self._short_kernel: Callable[..., object] | None = None
 
-    @classmethod
-    def of(cls, ids: Ids, rows: np.ndarray | None = None) -> Self:
-        """The index of all `ids`, which must differ, or of those with these rows."""
-        index = cls(ids, _free_slots(len(ids)))
-        count = len(ids if rows is None else rows)
-        for first in range(0, count, _AT_ONCE):
-            stop = min(first + _AT_ONCE, count)
-            part = np.arange(first + 1, stop + 1) if rows is None else rows[first:stop]
-            kernels.link(index.slots, index._keys, part.astype(np.int32))
-        if np.count_nonzero(index.slots) != count:
-            raise ValueError("it repeats an id")
+    @staticmethod
+    def of(ids: Ids) -> Index:
+        """The index of `ids`, which must all differ."""
+        slots, copies = _count_keys(keys_of(ids))
+        index = Index(ids, slots)
+        if not copies.counts.all():
+            if not count_copies(ids).counts.all():
+                raise ValueError("it repeats an id")
+            index.link(np.flatnonzero(copies.counts == 0) + 1)  # strings that only share a key
         return index
 
     def takes_integers(self) -> bool:
@@ -81,48 +74,50 @@ class Index:
         """The int64 row of each id, or 0. They must be of the index's kind, unless either is empty."""
         if not len(ids) or not len(self.ids):
             return np.zeros(len(ids), np.int64)
-        rows, keys = np.empty(len(ids), np.int64), _keys(ids)
-        groups, arguments = -(-len(ids) // kernels.GROUP), (self._read_slots, self._keys, keys, rows)
-        CPU.launch(kernels.find_group, groups, *arguments, work=128 * len(ids))
-        if not isinstance(ids, Strings) and (ids.dtype == np.uint64) != self._is_unsigned:
-            rows[keys[2] < 0] = 0  # -1 has the bits of 2^64 - 1, but is another id
+        rows = np.empty(len(ids), np.int64)
+        keys = keys_of(ids)
+        if isinstance(ids, Strings):
+            in_groups(kernels.find_text, len(ids), *self._arguments, keys, as_text(ids), rows)
+            return rows
+        in_groups(kernels.find_integers, len(ids), *self._arguments, keys, rows)
+        if (ids.dtype == np.uint64) != self._is_unsigned:
+            rows[keys < 0] = 0  # -1 has the bits of 2^64 - 1, but is another id
         return rows
 
     def find_short(self, packed: np.ndarray, count: int) -> np.ndarray | None:
         """`find` for what `pack_short` gives, or None if that needs a closer look."""
         is_text = packed.itemsize == 1
-        if is_text != self._keys[0] or self._is_unsigned:
+        if is_text != isinstance(self.ids, Strings) or self._is_unsigned:
             return None
         rows = np.empty(count, np.int64)
         if self._short_kernel is None:  # Numba would take longer to type the arguments than the kernel runs
+            if not len(self.ids):
+                return None
             kernel = kernels.find_short_text if is_text else kernels.find_short_integers
-            self._short_kernel = entry_point(kernel, (self._read_slots, self._keys, packed, rows))
-        self._short_kernel(self._read_slots, self._keys, packed, rows)
+            self._short_kernel = entry_point(kernel, (*self._arguments, packed, rows))
+        self._short_kernel(*self._arguments, packed, rows)
         return rows
 
     def decode(self, rows: ArrayLike, num_rows: int, used: int, holder: str) -> np.ndarray:
-        """The id of each row as a Python object; None for row 0, and for those past `used`."""
+        """The id of each row as a Python object; None for -1, for row 0, and for rows past `used`."""
         rows = np.asarray(on_host(rows))
         if rows.size and rows.dtype.kind not in "iu":
             raise TypeError(f"rows must be integers, got {rows.dtype}")
-        if (outside := (rows < 0) | (rows >= num_rows)).any():
+        outside = (rows < -1) | (rows >= num_rows)
+        if outside.any():
             raise IndexError(f"row {rows[outside][0]} is outside {holder}'s {num_rows} rows")
-        ids, owned = np.full(rows.shape, None, object), (rows > 0) & (rows <= used)
+        ids = np.full(rows.shape, None, object)
+        owned = (rows > 0) & (rows <= used)
         ids[owned] = np.asarray(self.ids[rows[owned].astype(np.int64) - 1], object)
         return ids
 
     def link(self, rows: np.ndarray) -> None:
         """Let `find` give these rows, whose ids are in place."""
-        kernels.link(self.slots, self._keys, rows.astype(np.int32))
+        kernels.link(self.slots, keys_of(self.ids[rows - 1]), rows)
 
     def unlink(self, rows: np.ndarray) -> None:
         """Forget the ids of these rows."""
-        kernels.unlink(self.slots, self._keys, rows.astype(np.int32))
-
-    def compile(self) -> None:
-        """Compile `link` and `unlink`, which will be called while signals are held."""
-        self.link(np.zeros(0))
-        self.unlink(np.zeros(0))
+        kernels.unlink(self.slots, keys_of(self.ids[rows - 1]), rows)
 
 
 class GrowingIndex(Index):
@@ -133,20 +128,24 @@ class GrowingIndex(Index):
 
     filled = 0
 
-    @classmethod
-    def holding(cls, ids: Ids, capacity: int) -> "GrowingIndex":
-        """A copy of `ids`, followed by free rows."""
+    @staticmethod
+    def holding(ids: Ids, capacity: int, rows: np.ndarray) -> GrowingIndex:
+        """A copy of `ids`, followed by free rows, in which only `rows` are linked."""
+        padding = (0, capacity - len(ids))
+        # At most a quarter are taken, which keeps short the probes that every eviction has to mend.
+        slots = np.zeros(min(4 * capacity + 1, 2**32), np.int64)
         if isinstance(ids, Strings):
             data, offsets = ids.packed()
-            starts, ends = (np.pad(part, (0, capacity - len(ids))) for part in (offsets[:-1], offsets[1:]))
-            padded: Ids = Strings(data, starts, ends, ids.is_text)
+            text = Strings(data, np.pad(offsets[:-1], padding), np.pad(offsets[1:], padding), ids.is_text)
+            index = GrowingIndex(text, slots)
+            index.filled = len(data)
         else:
-            padded = np.pad(ids, (0, capacity - len(ids)))
-        index = cls.of(padded, np.arange(1, len(ids) + 1))
-        index.filled = len(padded.data) if isinstance(padded, Strings) else 0
+            index = GrowingIndex(np.pad(ids, padding), slots)
+        index.link(rows)
+        index.unlink(NO_ROWS)  # compile it now, since it will run while signals are held
         return index
 
-    def with_room_for(self, ids: Ids) -> "GrowingIndex":
+    def with_room_for(self, ids: Ids) -> GrowingIndex:
         """This index, or an equal one whose arrays can take `ids`."""
         held = self.ids
         if not isinstance(held, Strings):
@@ -159,7 +158,7 @@ class GrowingIndex(Index):
             return self
         data, offsets = held.packed()
         # Spare bytes in proportion to this work, so that it adds a constant to the cost of each new byte.
-        spare = max(len(data) + len(ids.data), len(held))
+        spare = max(len(data) + len(ids.data), len(held), 8)
         buffer = np.pad(data, (0, len(ids.data) + spare))
         index = GrowingIndex(Strings(buffer, offsets[:-1].copy(), offsets[1:], held.is_text), self.slots)
         index.filled = len(data)
@@ -175,4 +174,4 @@ class GrowingIndex(Index):
             self.filled += len(ids.data)
         else:
             self.ids[rows - 1] = ids
-        self.link(rows)
+        kernels.link(self.slots, keys_of(ids), rows)

@@ -10,7 +10,6 @@ import numpy as np
 
 from jagged._arguments import ArrayLike
 from jagged._columns.column import Column, is_a
-from jagged._columns.messages import tell
 from jagged._columns.sources import read_column
 from jagged._columns.strings import Strings, offsets_of
 from jagged.backend.devices import CPU, device_of, to_host
@@ -22,8 +21,10 @@ RawIds: TypeAlias = ArrayLike | Iterable[object] | None
 Ids: TypeAlias = np.ndarray | Strings
 
 _SHORT = 200  # ids; a longer list repays the general path, which prefetches
+_PADDING = bytes(8)  # kernels read text 8 bytes at a time
 _AT_ONCE = 1 << 13
 _SCALARS = (type(None), str, bytes, int, float, np.generic, Decimal, date)
+_KIND_WORDS = {"int": "integers", "str": "strings", "bytes": "bytes"}
 
 
 def on_host(ids: RawIds) -> RawIds:
@@ -31,10 +32,8 @@ def on_host(ids: RawIds) -> RawIds:
 
 
 def read_ids(ids: RawIds, label: str = "ids", spell: bool = False) -> Column:
-    column = read_column(label, ids).as_ids(spell)
-    if column.doubt:
-        tell([(label, column.doubt)])
-    return column
+    """Raw ids as a column of integers or Strings. With `spell`, integers among text become text."""
+    return read_column(label, ids).as_ids(spell)
 
 
 def read_flat(ids: RawIds, label: str = "ids", spell: bool = False) -> tuple[Column, tuple[int, ...]]:
@@ -42,17 +41,19 @@ def read_flat(ids: RawIds, label: str = "ids", spell: bool = False) -> tuple[Col
     if type(ids) is np.ndarray and ids.dtype == np.int64:
         return Column(label, CPU.contiguous(ids).reshape(-1)), ids.shape
     shape: tuple[int, ...] | None = None
-    if isinstance(ids, _SCALARS) or is_a(ids, "uuid", "UUID"):
-        ids, shape = [ids], ()
+    if isinstance(ids, _SCALARS) or is_a(ids, "uuid", "UUID") or is_a(ids, "pandas", "Interval"):
+        shape = ()
+        ids = [ids]
     elif isinstance(ids, np.ndarray):
-        ids, shape = np.ravel(ids), ids.shape
+        shape = ids.shape
+        ids = np.ravel(ids)
     column = read_ids(ids, label, spell)
     if column.lengths is None:
         return column, (column.entries,) if shape is None else shape
     if shape is None and len(np.unique(column.lengths)) == 1:
         return column, (column.samples, int(column.lengths[0]))
     raise TypeError(
-        f"{label} holds lists of ids; to map them, pass this function or encoder in the `encoders` "
+        f"{label} holds lists of ids; to map them, pass the encoder in the `encoders` "
         "of KeyedJaggedTensor.from_frame, or of a collection"
     )
 
@@ -67,7 +68,7 @@ def spread(rows: np.ndarray, column: Column, shape: tuple[int, ...]) -> np.ndarr
 
 
 def pack_short(ids: object) -> np.ndarray | None:
-    """A short list of int as int64, one of str as bytes with a zero between ids, anything else as None.
+    """A short list of int as int64, one of str as bytes with a zero after each id, anything else as None.
 
     Reading a column in general takes longer than a whole request should.
     """
@@ -76,17 +77,17 @@ def pack_short(ids: object) -> np.ndarray | None:
     try:
         if type(ids[0]) is int:
             return np.frombuffer(struct.pack(f"{len(ids)}q", *ids), np.int64)
-        data = "\0".join(ids).encode()
+        data = "\0".join(ids).encode() + _PADDING
     except (TypeError, UnicodeError, struct.error):
         return None
-    return np.frombuffer(data, np.uint8) if data.count(0) == len(ids) - 1 else None
+    return np.frombuffer(data, np.uint8) if data.count(0) == len(ids) + 7 else None
 
 
 @inline
 def end_of_id(data: np.ndarray, start: int) -> int:
     """Where an id of `pack_short` ends."""
     end = start
-    while end < len(data) and data[end] != 0:
+    while data[end] != 0:
         end += 1
     return end
 
@@ -106,7 +107,8 @@ def take(ids: Ids, picks: np.ndarray) -> Ids:
     """`ids[picks]`, in memory of their own, and with few temporaries."""
     if not isinstance(ids, Strings):
         return ids[picks]
-    offsets, firsts = np.zeros(len(picks) + 1, np.int64), range(0, len(picks), _AT_ONCE)
+    offsets = np.zeros(len(picks) + 1, np.int64)
+    firsts = range(0, len(picks), _AT_ONCE)
     for first in firsts:
         part = ids[picks[first : first + _AT_ONCE]]
         offsets[first + 1 : first + 1 + len(part)] = offsets[first] + np.cumsum(part.ends - part.starts)
@@ -147,9 +149,11 @@ def join(parts: Sequence[Ids]) -> Ids:
 
 def require_kind(held: Ids, given: Ids, holder: str, label: str = "ids", storing: bool = False) -> None:
     """Refuse ids of another kind than those held. Bytes may look text up, but are not stored beside it."""
-    kinds = kind_of(held), kind_of(given)
-    if len(held) and len(given) and kinds[0] != kinds[1] and (storing or "int" in kinds):
-        ours, theirs = ({"int": "integers", "str": "strings", "bytes": "bytes"}[kind] for kind in kinds)
+    if not len(held) or not len(given):
+        return
+    ours = _KIND_WORDS[kind_of(held)]
+    theirs = _KIND_WORDS[kind_of(given)]
+    if ours != theirs and (storing or "integers" in (ours, theirs)):
         example = given[0][:40] if isinstance(given, Strings) else int(given[0])
         raise TypeError(
             f"{holder} holds {ours}, but got {theirs}, such as {example!r}; convert {label} to {ours}"

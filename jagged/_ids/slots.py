@@ -1,182 +1,192 @@
-"""The kernels of the hash index: open addressing with linear probing, for integers and text alike.
+"""The kernels of the hash index: open addressing with linear probing, on the 64-bit keys of ids.
 
 A slot is 0 if free, or else holds a row (from 1) below a tag: 31 bits of its id's hash. The tag says where
-the probe starts, and spares most comparisons. Slots may come unchecked from a mapped file, so no probe
+the probe starts, and spares most comparisons. Slots may come unchecked from a mapped file, so no lookup
 trusts them. Files hold slots, so this layout is part of their format.
+
+All run on the CPU (`cpu_kernel` is `numba.njit`). In `find_integers` and `find_text` a thread owns a group
+of ids; the others use one thread.
 """
 
-from typing import TypeAlias
-
 import numpy as np
+from numpy import ndarray
 
-from jagged._ids.hashing import hash_bytes, mix, word_at
+from jagged._ids.hashing import GROUP, Text, claim_group, mix, text_key, word_at
 from jagged._ids.raw import end_of_id
 from jagged.backend.copies import prefetch_byte as prefetch
-from jagged.backend.kernels import cpu_kernel, inline, item_kernel
+from jagged.backend.kernels import cpu_kernel, inline
 
-# (is_text, data, starts, ends). Id i is data[starts[i]:ends[i]], or else the integer starts[i].
-Keys: TypeAlias = tuple[bool, np.ndarray, np.ndarray, np.ndarray]
-
-GROUP = 32  # ids whose cache misses overlap
 _ROW = 2**32 - 1
+_AHEAD = 16  # ids between a prefetch and its use
 
 
 @inline
-def _tag(is_text: bool, data: np.ndarray, start: int, end: int) -> int:
-    code = hash_bytes(data, start, end, np.uint64(0)) if is_text else mix(np.uint64(start))
-    return int(np.int64(code >> np.uint64(33)))
+def _tag_and_home(key: int, num_slots: int) -> tuple[int, int]:
+    """A key's tag, and the slot at which its probe starts."""
+    tag = np.int64(mix(np.uint64(key)) >> np.uint64(33))
+    return tag, (tag * num_slots) >> 31
 
 
 @inline
-def _tag_of(keys: Keys, index: int) -> int:
-    is_text, data, starts, ends = keys
-    return _tag(is_text, data, starts[index], ends[index])
+def _candidate(slots: ndarray, tag: int, probes: int, num_ids: int) -> tuple[int, int]:
+    """The next row that has this tag, or 0, after `probes` slots of its probe; and the new count of those."""
+    slot = ((tag * len(slots)) >> 31) + probes
+    while probes < len(slots):
+        entry = slots[np.uint64(slot if slot < len(slots) else slot - len(slots))]
+        slot += 1
+        probes += 1
+        if (entry == 0) | (entry >> 32 == tag):  # `or` would branch on whether an id is known
+            return min(entry & _ROW, num_ids), probes
+    return 0, probes
 
 
 @inline
-def _home(slots: np.ndarray, tag: int) -> int:
-    return (int(tag) * len(slots)) >> 31
-
-
-@inline
-def _next(slots: np.ndarray, slot: int) -> int:
-    return slot + 1 if slot + 1 < len(slots) else 0
-
-
-@inline
-def _holds(known: Keys, row: int, data: np.ndarray, start: int, end: int) -> bool:
-    """Whether `row` is that of the id from `start` to `end`."""
-    is_text, known_data, starts, ends = known
-    if not 0 < row <= len(starts):
+def _spells(text: Text, index: int, data: ndarray, start: int, end: int) -> bool:
+    """Whether string `index` of `text` is `data[start:end]`."""
+    our_data, starts, ends = text
+    our_start = starts[index]
+    our_end = ends[index]
+    if our_end - our_start != end - start or (our_start | start) < 0:
         return False
-    if not is_text:
-        return starts[row - 1] == start
-    low, high = starts[row - 1], ends[row - 1]
-    if high - low != end - start or not (
-        0 <= low <= high <= len(known_data) and 0 <= start <= end <= len(data)
-    ):
+    if our_end > len(our_data) or end > len(data):
         return False
-    for offset in range(0, end - start, 8):
-        if word_at(known_data, low + offset, high) != word_at(data, start + offset, end):
+    while start < end and word_at(our_data, our_start, our_end) == word_at(data, start, end):
+        our_start += 8
+        start += 8
+    return start >= end
+
+
+@cpu_kernel
+def find_short_integers(slots: ndarray, known: ndarray, ids: ndarray, rows: ndarray) -> None:
+    for index in range(len(rows)):
+        tag = _tag_and_home(ids[index], len(slots))[0]
+        row, probes = _candidate(slots, tag, 0, len(known))
+        while row and known[row - 1] != ids[index]:
+            row, probes = _candidate(slots, tag, probes, len(known))
+        rows[index] = row
+
+
+@cpu_kernel
+def find_short_text(slots: ndarray, known: Text, data: ndarray, rows: ndarray) -> None:
+    end = -1
+    for index in range(len(rows)):
+        start = end + 1
+        end = end_of_id(data, start)
+        tag = _tag_and_home(np.int64(text_key(data, start, end, 0)), len(slots))[0]
+        row, probes = _candidate(slots, tag, 0, len(known[1]))
+        while row and not _spells(known, row - 1, data, start, end):
+            row, probes = _candidate(slots, tag, probes, len(known[1]))
+        rows[index] = row if start < end else 0  # "" is missing
+
+
+@cpu_kernel
+def find_integers(
+    thread: int, threads: int, claims: ndarray, slots: ndarray, known: ndarray, ids: ndarray, rows: ndarray
+) -> None:
+    """The same for many ids, in passes over a group. Each pass asks the cache for what the next one reads."""
+    while claims[0] * GROUP < len(rows):
+        group = claim_group(claims, len(rows))
+        for index in group:
+            rows[index], home = _tag_and_home(ids[index], len(slots))
+            prefetch(slots, home)
+        for index in group:
+            rows[index] = _candidate(slots, rows[index], 0, len(known))[0]
+            prefetch(known, rows[index] - 1)
+        for index in group:
+            probes = 0
+            while (rows[index] != 0) & (known[rows[index] - 1] != ids[index]):  # seldom: two ids share a tag
+                tag = _tag_and_home(ids[index], len(slots))[0]
+                rows[index], probes = _candidate(slots, tag, probes, len(known))
+
+
+@cpu_kernel
+def find_text(
+    thread: int,
+    threads: int,
+    claims: ndarray,
+    slots: ndarray,
+    known: Text,
+    keys: ndarray,
+    text: Text,
+    rows: ndarray,
+) -> None:
+    """As `find_integers`, with one more pass, since a row's text lies one more step away."""
+    known_data, known_starts, known_ends = known
+    data, starts, ends = text
+    while claims[0] * GROUP < len(rows):
+        group = claim_group(claims, len(rows))
+        for index in group:
+            rows[index], home = _tag_and_home(keys[index], len(slots))
+            prefetch(slots, home)
+        for index in group:
+            rows[index] = _candidate(slots, rows[index], 0, len(known_starts))[0]
+            prefetch(known_starts, rows[index] - 1)
+            prefetch(known_ends, rows[index] - 1)
+        for index in group:
+            prefetch(known_data, known_starts[rows[index] - 1])
+        for index in group:
+            probes = 0
+            while rows[index] and not _spells(known, rows[index] - 1, data, starts[index], ends[index]):
+                tag = _tag_and_home(keys[index], len(slots))[0]
+                rows[index], probes = _candidate(slots, tag, probes, len(known_starts))
+
+
+@cpu_kernel
+def count_copies(slots: ndarray, keys: ndarray, first_copy: ndarray, counts: ndarray) -> None:
+    """Give each key a slot where it first appears, as row `index + 1`, and count its copies there."""
+    for index in range(len(keys)):
+        if index + _AHEAD < len(keys):
+            prefetch(slots, _tag_and_home(keys[index + _AHEAD], len(slots))[1])
+        tag, slot = _tag_and_home(keys[index], len(slots))
+        while slots[slot] and (slots[slot] >> 32 != tag or keys[(slots[slot] & _ROW) - 1] != keys[index]):
+            slot = slot + 1 if slot + 1 < len(slots) else 0
+        if not slots[slot]:
+            slots[slot] = tag << 32 | index + 1
+        first_copy[index] = (slots[slot] & _ROW) - 1
+        counts[first_copy[index]] += 1
+
+
+@cpu_kernel
+def are_copies(text: Text, first_copy: ndarray) -> bool:
+    """Whether each string equals its first copy, which `count_copies` found by the keys alone."""
+    data, starts, ends = text
+    for index in range(len(first_copy)):
+        first = np.int64(first_copy[index])
+        if first != index and not _spells(text, first, data, starts[index], ends[index]):
             return False
     return True
 
 
-@inline
-def _probe(
-    slots: np.ndarray, known: Keys, tag: int, data: np.ndarray, start: int, end: int
-) -> tuple[int, int]:
-    """The slot that holds this id, and its row; or else the free slot where it would go, and 0."""
-    slot = _home(slots, tag)
-    for _ in range(len(slots)):
-        entry = slots[slot]
-        if entry == 0:
-            break
-        if entry >> 32 == tag and _holds(known, entry & _ROW, data, start, end):
-            return slot, entry & _ROW
-        slot = _next(slots, slot)
-    return slot, 0
-
-
-@inline
-def _likely_row(slots: np.ndarray, tag: int) -> int:
-    """The first row on the probe with this tag, or 0 if there is none."""
-    slot = _home(slots, tag)
-    for _ in range(len(slots)):
-        if slots[slot] == 0 or slots[slot] >> 32 == tag:
-            return slots[slot] & _ROW
-        slot = _next(slots, slot)
-    return 0
-
-
-@item_kernel
-def find_group(
-    group: int, lane: int, lanes: int, slots: np.ndarray, known: Keys, ids: Keys, rows: np.ndarray
-) -> None:
-    """The row of each id. Each pass asks the cache for what the next one reads."""
-    (is_text, data, starts, ends), (_, known_data, known_starts, _) = ids, known
-    first, last = group * GROUP, min((group + 1) * GROUP, len(rows))
-    for index in range(first, last):
-        rows[index] = _tag_of(ids, index)
-        prefetch(slots, _home(slots, rows[index]))
-    for index in range(first, last):
-        rows[index] = _likely_row(slots, rows[index])
-        prefetch(known_starts, rows[index] - 1)
-    if is_text:
-        for index in range(first, last):
-            if 0 < rows[index] <= len(known_starts):
-                prefetch(known_data, known_starts[rows[index] - 1])
-    for index in range(first, last):
-        if rows[index] and not _holds(known, rows[index], data, starts[index], ends[index]):
-            rows[index] = _probe(slots, known, _tag_of(ids, index), data, starts[index], ends[index])[1]
-
-
 @cpu_kernel
-def find_short_text(slots: np.ndarray, known: Keys, data: np.ndarray, rows: np.ndarray) -> None:
-    start = 0
+def link(slots: ndarray, keys: ndarray, rows: ndarray) -> None:
+    """Give a slot to each row, whose id has none yet."""
     for index in range(len(rows)):
-        end = end_of_id(data, start)
-        rows[index] = _probe(slots, known, _tag(True, data, start, end), data, start, end)[1]
-        start = end + 1
+        if index + _AHEAD < len(keys):
+            prefetch(slots, _tag_and_home(keys[index + _AHEAD], len(slots))[1])
+        tag, slot = _tag_and_home(keys[index], len(slots))
+        while slots[slot]:
+            slot = slot + 1 if slot + 1 < len(slots) else 0
+        slots[slot] = tag << 32 | rows[index]
 
 
 @cpu_kernel
-def find_short_integers(slots: np.ndarray, known: Keys, ids: np.ndarray, rows: np.ndarray) -> None:
-    for index in range(len(rows)):
-        rows[index] = _probe(slots, known, _tag(False, known[1], ids[index], 0), known[1], ids[index], 0)[1]
-
-
-@inline
-def _look_ahead(slots: np.ndarray, known: Keys, rows: np.ndarray, index: int) -> None:
-    """Ask the cache for the id of a later row, and for the slot of one half as far."""
-    if index + GROUP < len(rows):
-        prefetch(known[2], rows[index + GROUP] - 1)
-        prefetch(slots, _home(slots, _tag_of(known, rows[index + GROUP // 2] - 1)))
-
-
-@cpu_kernel
-def link(slots: np.ndarray, known: Keys, rows: np.ndarray) -> None:
-    """Give each row a slot. A row whose id has one already is replaced, in `rows`, by that id's row."""
-    _, data, starts, ends = known
-    for index in range(len(rows)):
-        _look_ahead(slots, known, rows, index)
-        row = rows[index]
-        tag = _tag_of(known, row - 1)
-        slot, earlier = _probe(slots, known, tag, data, starts[row - 1], ends[row - 1])
-        if earlier:
-            rows[index] = earlier
-        else:
-            slots[slot] = tag << 32 | int(row)
-
-
-@cpu_kernel
-def unlink(slots: np.ndarray, known: Keys, rows: np.ndarray) -> None:
+def unlink(slots: ndarray, keys: ndarray, rows: ndarray) -> None:
     """Free the slot of each row that has one. Later entries move back, so deletions leave no trace."""
-    _, data, starts, ends = known
     for index in range(len(rows)):
-        _look_ahead(slots, known, rows, index)
-        row = rows[index]
-        gap, found = _probe(slots, known, _tag_of(known, row - 1), data, starts[row - 1], ends[row - 1])
-        if found != row:
-            continue
-        slot = _next(slots, gap)
-        while slots[slot] != 0:
-            home = _home(slots, slots[slot] >> 32)
-            # An entry moves if its probe passes the gap.
-            if not (gap < home <= slot or home <= slot < gap or slot < gap < home):
-                slots[gap], gap = slots[slot], slot
-            slot = _next(slots, slot)
+        if index + _AHEAD < len(keys):
+            prefetch(slots, _tag_and_home(keys[index + _AHEAD], len(slots))[1])
+        gap = _tag_and_home(keys[index], len(slots))[1]
+        while slots[gap] and slots[gap] & _ROW != rows[index]:
+            gap = gap + 1 if gap + 1 < len(slots) else 0
+        slot = gap
+        while True:
+            slot = slot + 1 if slot + 1 < len(slots) else 0
+            entry = slots[np.uint64(slot)]
+            if entry == 0:
+                break
+            home = ((entry >> 32) * len(slots)) >> 31
+            # An entry moves if its probe passes the gap. Unsigned distances allow for wrapping around.
+            if np.uint64(slot - home) >= np.uint64(slot - gap):
+                slots[gap] = entry
+                gap = slot
         slots[gap] = 0
-
-
-@cpu_kernel
-def tally(places: np.ndarray, firsts: np.ndarray, counts: np.ndarray) -> None:
-    """From the row of each id's first copy, as `link` leaves them, to the number of its distinct id."""
-    distinct = 0
-    for index in range(len(places)):
-        if places[index] == index + 1:
-            firsts[distinct], places[index] = index, distinct
-            distinct += 1
-        else:
-            places[index] = places[places[index] - 1]
-        counts[places[index]] += 1

@@ -8,11 +8,14 @@ import numpy as np
 
 from jagged._columns.strings import Strings
 from jagged._ids.index import Index
-from jagged._ids.raw import Ids, kind_of
+from jagged._ids.raw import Ids
 from jagged._storage.blocks import BLOCK_BYTES
 
 Read: TypeAlias = Callable[[str], np.ndarray]
 Tensors: TypeAlias = dict[str, np.ndarray]
+
+SAMPLE = 32  # rows of a mapped encoder that are checked
+ZEROS = "part of an encoder is zeros or damaged, as when a copy of the file was cut short; copy it again"
 
 
 def vector(read: Read, name: str, *dtypes: type, length: int | None = None) -> np.ndarray:
@@ -44,18 +47,25 @@ def require_sound(ids: Ids) -> None:
             raise ValueError("its text is not valid UTF-8")
 
 
-def index_tensors(index: Index) -> tuple[str, Tensors]:
-    """The kind of an index's ids, which lie end to end, and its tensors."""
-    ids = index.ids
+def id_tensors(ids: Ids) -> tuple[str, Tensors]:
+    """The kind of these ids, which lie end to end, and their tensors."""
     if not isinstance(ids, Strings):
-        return "int", {"ids": ids, "slots": index.slots}
-    tensors = {"data": ids.data, "offsets": np.append(ids.starts, len(ids.data)), "slots": index.slots}
+        return "int", {"ids": ids}
+    tensors = {"data": ids.data, "offsets": np.append(ids.starts, len(ids.data))}
     # Arrow lets broken text through. As bytes it keeps its rows, and the file will load.
-    return kind_of(ids) if ids.is_text and _is_utf8(ids) else "bytes", tensors
+    return "str" if ids.is_text and _is_utf8(ids) else "bytes", tensors
 
 
-def restore_index(kind: object, read: Read, has_slots: bool = True) -> Index:
-    """The inverse of `index_tensors`. Mapped tensors are used as they lie, unread; others are checked."""
+def _passes_spot_check(index: Index) -> bool:
+    """Whether ids from the first to the last find their own rows, and the slots do not end in zeros."""
+    count = len(index.ids)
+    rows = np.linspace(1, count, min(count, SAMPLE)).round().astype(np.int64)
+    # Half of all slots are taken, so a sound index ends in 64 free ones once in 10^14 times.
+    return not count or (index.slots[-64:].any() and np.array_equal(index.find(index.ids[rows - 1]), rows))
+
+
+def restore_index(kind: object, read: Read, has_slots: bool) -> Index:
+    """The index of stored ids. Mapped tensors are used as they lie, after a spot check; others are read."""
     if kind == "int":
         ids: Ids = vector(read, "ids", np.int64, np.uint64)
     elif kind in ("str", "bytes"):
@@ -68,7 +78,10 @@ def restore_index(kind: object, read: Read, has_slots: bool = True) -> Index:
     if has_slots:
         slots = vector(read, "slots", np.int64, length=2 * len(ids) + 1)
         if not slots.flags.writeable:
-            return Index(ids, slots)
+            index = Index(ids, slots)
+            if not _passes_spot_check(index):
+                raise ValueError(ZEROS)
+            return index
         del slots  # building them again is the check
     require_sound(ids)
     return Index.of(ids)

@@ -1,15 +1,19 @@
 """An exact mapping from raw ids to rows."""
 
+from __future__ import annotations
+
 from typing import Any, Self
 
 import numpy as np
 
 from jagged._arguments import ArrayLike, checked_integer
 from jagged._ids.encoder import Description, Encoder
-from jagged._ids.index import Index, distinct
+from jagged._ids.index import Index, count_copies
 from jagged._ids.raw import Ids, RawIds, join, on_host, read_ids, read_only, require_kind, take
-from jagged._ids.stored import Read, Tensors, index_tensors, restore_index, vector
+from jagged._ids.stored import ZEROS, Read, Tensors, id_tensors, restore_index, vector
+from jagged._ids.suspect import warn_if_suspect
 from jagged.backend.devices import follows_data
+from jagged.pickling import vocabulary_state
 
 
 def _all_ids(ids: RawIds) -> Ids:
@@ -20,20 +24,19 @@ def _all_ids(ids: RawIds) -> Ids:
 
 def _most_frequent(ids: Ids, min_count: int, limit: int | None) -> tuple[Ids, np.ndarray]:
     """The ids that earn a row, in order, and the count of each row: first that of all other ids."""
-    firsts, counts = distinct(ids)[:2]
-    order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts >= min_count)][:limit]
-    firsts, counts = firsts[order], counts[order]
-    del order
-    counts = np.insert(counts, 0, len(ids) - counts.sum())
-    return join([take(ids, firsts)]), counts
+    counts = count_copies(ids).counts
+    firsts = np.flatnonzero(counts >= min_count)
+    firsts = firsts[np.argsort(-counts[firsts], kind="stable")[:limit]]
+    counts = counts[firsts]
+    return join([take(ids, firsts)]), np.insert(counts, 0, len(ids) - counts.sum())
 
 
 class Vocabulary(Encoder):
     """Gives each id seen at least `min_count` times a row of its own. All others share row 0.
 
     `ids` holds integers, strings or bytes: a list, an array, or a column of pandas, Polars, Arrow
-    or Awkward, with scalars or lists. Missing values are not counted. Rows run from the most
-    frequent id to the least, ties in order of first appearance. `len` counts the unknown row too,
+    or Awkward, with scalars or lists. Missing values, such as None and "", are not counted. Rows run from
+    the most frequent id to the least, ties in order of first appearance. `len` counts the unknown row too,
     so it is the size of the table to make, and `max_size` limits it. A vocabulary never changes.
 
     >>> fruit = Vocabulary(["fig", "pear", "pear", "fig", "pear", "lime"], min_count=2)
@@ -44,14 +47,17 @@ class Vocabulary(Encoder):
     """
 
     __slots__ = ("_counts", "_index")
-    _FORMAT, _NOUN = "jagged.Vocabulary", "a vocabulary"
+    _FORMAT = "jagged.Vocabulary"
+    _NOUN = "a vocabulary"
     _counts: np.ndarray | None
 
     @follows_data
     def __init__(self, ids: RawIds, min_count: int = 1, *, max_size: int | None = None) -> None:
+        super().__init__()
         min_count = checked_integer(min_count, "min_count", 1)
         limit = None if max_size is None else checked_integer(max_size, "max_size", 1) - 1
         known, self._counts = _most_frequent(_all_ids(ids), min_count, limit)
+        warn_if_suspect(known, "the vocabulary")
         self._index = Index.of(known)
 
     @property
@@ -71,13 +77,18 @@ class Vocabulary(Encoder):
         >>> Vocabulary(["fig"]).extend(["lime", "pear", "pear", "fig"])(["fig", "pear", "lime"])
         array([1, 2, 3])
         """
-        min_count, values = checked_integer(min_count, "min_count", 1), _all_ids(ids)
+        min_count = checked_integer(min_count, "min_count", 1)
+        values = _all_ids(ids)
         require_kind(self._index.ids, values, "the vocabulary", storing=True)
         rows = self._index.find(values)
         new, counts = _most_frequent(values[rows == 0], min_count, None)
+        if len(self) == 1:
+            warn_if_suspect(new, "the vocabulary")
         extended = type(self).__new__(type(self))
+        Encoder.__init__(extended)
         vars(extended).update(vars(self))
-        extended._index, extended._counts = Index.of(join([self._index.ids, new])), None
+        extended._index = Index.of(join([self._index.ids, new]))
+        extended._counts = None
         if self._counts is not None:
             seen = np.bincount(rows, minlength=len(self))
             seen[0] = counts[0]
@@ -97,7 +108,7 @@ class Vocabulary(Encoder):
 
     @follows_data
     def decode(self, rows: ArrayLike) -> np.ndarray:
-        """The id of each row, as an array of Python objects, with None for row 0."""
+        """The id of each row, as an array of Python objects, with None for row 0 and for -1."""
         return self._index.decode(rows, len(self), len(self) - 1, "the vocabulary")
 
     def _takes_integers(self) -> bool:
@@ -111,21 +122,20 @@ class Vocabulary(Encoder):
         return self._index.find_short(packed, count)
 
     def _describe(self) -> tuple[Description, Tensors]:
-        kind, tensors = index_tensors(self._index)
+        kind, tensors = id_tensors(self._index.ids)
+        tensors["slots"] = self._index.slots
         if self._counts is not None:
             tensors["counts"] = self._counts.astype(np.int64, copy=False)
         return {"kind": kind, "has_slots": True, "has_counts": self._counts is not None}, tensors
 
     def _restore(self, description: Description, read: Read) -> None:
+        Encoder.__init__(self)
         self._index = restore_index(description.get("kind"), read, description.get("has_slots", False))
-        self._counts = (
-            vector(read, "counts", np.int64, length=len(self)) if description.get("has_counts") else None
-        )
+        self._counts = None
+        if description.get("has_counts"):
+            self._counts = vector(read, "counts", np.int64, length=len(self))
+            if len(self) > 1 and self._counts[-1] < 1:
+                raise ValueError(ZEROS)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_index" not in state:
-            return super().__setstate__(state)
-        state = dict(state)  # that of release 0.1.0
-        known = state.pop("_index").known
-        self._index, self._counts = Index.of(take(known, np.arange(len(known)))), None
-        vars(self).update(state)
+        super().__setstate__(vocabulary_state(state))

@@ -5,35 +5,39 @@ import functools
 import numpy as np
 
 from jagged._columns.strings import Strings
-from jagged._ids.hashing import hashed
-from jagged._ids.index import MAX_IDS, Index
+from jagged._ids.hashing import hashed, keys_of
+from jagged._ids.index import MAX_IDS, GrowingIndex
 from jagged._ids.raw import Ids
 
 
 def ring_size(num_rows: int) -> int:
+    """How many ids can wait for a map of this size."""
     return min(max(2 * num_rows, 1 << 16), MAX_IDS)
 
 
 def fingerprints(ids: Ids) -> np.ndarray:
     """An int64 for each id. Two texts that share one, at odds of 2^-63, only get their rows early."""
-    return hashed(ids, 2**63 - 1, 0) if isinstance(ids, Strings) else ids.view(np.int64)
+    keys = keys_of(ids)
+    return hashed(keys, 2**63 - 1, 0) if isinstance(ids, Strings) else keys
 
 
 class Waiting:
     """A ring of (fingerprint, count). Each call moves the ids that it sees to the head, over the oldest."""
 
     def __init__(self, size: int, keys: np.ndarray, counts: np.ndarray, head: int) -> None:
-        self._size, self._keys, self._counts, self.head = size, keys, counts, head
+        self._size = size
+        self._keys = keys
+        self._counts = counts
+        self.head = head
 
     @functools.cached_property
-    def _index(self) -> Index:
+    def _index(self) -> GrowingIndex:
         """Built on first use, on arrays of its own."""
-        keys, counts = (np.pad(part, (0, self._size - len(part))) for part in (self._keys, self._counts))
-        (live,) = np.nonzero(counts > 0)
-        live = live[np.unique(keys[live], return_index=True)[1]]
-        self._keys, self._counts = keys, counts
-        index = Index.of(keys, live + 1)
-        index.compile()
+        live = np.flatnonzero(self._counts > 0)
+        live = live[np.unique(self._keys[live], return_index=True)[1]]
+        index = GrowingIndex.holding(self._keys, self._size, live + 1)
+        self._counts = np.pad(self._counts, (0, self._size - len(self._counts)))
+        self._keys = np.asarray(index.ids)
         return index
 
     def tensors(self) -> dict[str, np.ndarray]:
@@ -57,7 +61,6 @@ class Waiting:
         overwritten = new[self._counts[new] > 0] + 1
         self._index.unlink(np.append(places, overwritten))
         self._counts[places - 1] = 0
-        self._keys[new] = keys
         self._counts[new] = counts
-        self._index.link(new + 1)
+        self._index.assign(keys, new + 1)
         self.head = (self.head + len(keys)) % self._size

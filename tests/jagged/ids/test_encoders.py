@@ -1,18 +1,24 @@
 """What the three encoders share, and the Hasher."""
 
+import copy
 import json
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
-from support import host, on
 
 from jagged import Hasher, IdMap, KeyedJaggedTensor, Vocabulary
-from jagged._ids.embedded import encoder_tensors, restore_encoder
-from jagged._ids.hashing import hash_ids
+from jagged._ids.embedded import (
+    check_overwrite,
+    encoder_digest,
+    encoder_tensors,
+    overwrite,
+    restore_encoder,
+    row_moves,
+)
 from jagged._storage.tensor_file import namespaced, open_tensors, write_tensors
 
 FILES = Path(__file__).parents[2] / "data"
@@ -73,7 +79,7 @@ def test_short_lists_get_the_rows_of_any_other_column(make, ids):
 
 
 @pytest.mark.parametrize("make", [Vocabulary, id_map])
-def test_a_mapped_encoder_builds_no_index_and_survives_any_bytes(make, tmp_path, monkeypatch):
+def test_a_mapped_encoder_survives_any_bytes_that_its_spot_check_misses(make, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
 
     def wild_offsets(tensors):
@@ -84,14 +90,33 @@ def test_a_mapped_encoder_builds_no_index_and_survives_any_bytes(make, tmp_path,
 
     for change in (wild_slots, wild_offsets):
         embed(make(WORDS), tmp_path / change.__name__, change)
-    with monkeypatch.context() as patch:
-        patch.setattr("jagged._ids.slots.link", None)
-        for name in ("wild_slots", "wild_offsets"):
-            mapped = restore(tmp_path / name, True)
-            assert not mapped(WORDS[:3]).any() and not mapped(WORDS * 99).any()
+        with pytest.raises(ValueError, match="zeros or damaged"):
+            restore(tmp_path / change.__name__, True)
+        with monkeypatch.context() as patch:
+            patch.setattr("jagged._ids.stored._passes_spot_check", lambda index: True)
+            mapped = restore(tmp_path / change.__name__, True)
+        for ids in (WORDS[:3], WORDS * 99):
+            assert ((mapped(ids) == 0) | (mapped(ids) == make(WORDS)(ids))).all()
     if make is id_map:
         with pytest.raises(ValueError, match="offsets"):
             mapped.admit(["new"])
+
+
+@pytest.mark.parametrize("cls", [Vocabulary, IdMap])
+@pytest.mark.parametrize("dtype", [np.int64, str])
+def test_a_mapped_encoder_whose_arrays_end_in_zeros_is_refused(cls, dtype, tmp_path, monkeypatch):
+    ids = np.arange(1, 5000).astype(dtype)
+    encoder = Vocabulary(ids) if cls is Vocabulary else IdMap(5000)
+    if cls is IdMap:
+        encoder.admit(ids)
+    for name, array in encoder_tensors(encoder)[1].items():
+        for kept in (0, len(array) // 2, len(array) - 70):
+            embed(encoder, tmp_path / "e", lambda tensors, name=name, kept=kept: tensors[name][kept:].fill(0))
+            with pytest.raises(ValueError, match="zeros|offsets"):
+                restore(tmp_path / "e", True)
+    embed(encoder, tmp_path / "e")
+    monkeypatch.setattr("jagged._ids.slots.count_copies", None)  # a sound one is not indexed again
+    assert restore(tmp_path / "e", True)(ids).tolist() == list(range(1, 5000))
 
 
 def test_a_mapped_id_map_copies_itself_to_admit(tmp_path):
@@ -127,9 +152,10 @@ def test_version_2_files_still_load(mapped):
             words = restore_encoder(description, lambda name: file.map(name, "r"))
     else:
         words = Vocabulary.load(FILES / "words-v2.safetensors")
-    assert words([*WORDS, "fig"]).tolist() == [1, 2, 3, 1, 4, 5, 6, 0]
+    assert words([*WORDS, "fig"]).tolist() == [1, 2, 0, 1, 4, 5, 6, 0]
+    assert words.decode([3]).tolist() == [""]
     assert words.counts.tolist() == [0, 2, 1, 1, 1, 1, 1]
-    assert Hasher.load(FILES / "hasher-v2.safetensors")(["apple"]) == hash_ids(["apple"], 1000, seed=7)
+    assert Hasher.load(FILES / "hasher-v2.safetensors")(["apple"]) == Hasher(1000, seed=7)(["apple"])
     numbers = IdMap.load(FILES / "id-map-v2.safetensors")
     assert numbers.decode([1, 2, 3]).tolist() == [7, -3, 2**40]
     assert numbers.admit([9])[0] == 2
@@ -149,24 +175,116 @@ def test_a_subclass_pickles_as_itself_but_is_not_saved_as_its_base():
         encoder_tensors(encoder)
 
 
-@given(st.lists(st.integers(-(2**65), 2**65).map(str) | st.text("-+019 ._٣", max_size=4), min_size=1))
-@example([str(n + step) for n in (-(2**63), 0, 2**63, 2**64, 10**20) for step in (-1, 0, 1)] + ["-0", "-"])
-def test_text_that_spells_an_integer_hashes_as_that_integer(texts):
-    def meant(text):
-        try:
-            return int(text) if str(int(text)) == text and -(2**63) <= int(text) < 2**64 else text
-        except ValueError:
-            return text
+@each_encoder
+@pytest.mark.parametrize("empty", ["", b""])
+def test_empty_text_is_missing(make, empty):
+    fig = "fig" if empty == "" else b"fig"
+    encoder = make([empty, fig, empty])
+    row = encoder(fig)
+    for column in (list, tuple, np.array):
+        assert encoder(column([empty, fig, empty])).tolist() == [0, row, 0]
+    assert encoder([empty]).tolist() == [0] and encoder(empty) == 0
+    if not isinstance(encoder, Hasher):
+        assert row == 1 and empty not in encoder
+        assert encoder.decode([[1, -1], [0, 1]]).tolist() == [[fig, None], [None, fig]]
 
-    hasher, expected = Hasher(2**40, seed=3), [int(hash_ids(meant(text), 2**40, seed=3)) for text in texts]
-    assert hasher(texts).tolist() == hasher(np.array(texts)).tolist() == expected
+
+@each_encoder
+def test_bins_are_ids(make):
+    pd = pytest.importorskip("pandas")
+    bins = pd.Series(pd.cut([1, 7, 2, 99], [0, 5, 10]))
+    encoder = make(bins)
+    low, high, again, missing = encoder(bins).tolist()
+    assert low == again == encoder(bins[0]) != high and missing == 0 and low and high
+    batch = KeyedJaggedTensor.from_frame({"a": bins}, encoders={"a": encoder})
+    assert batch.to_lists() == {"a": [[low], [high], [low], []]}
 
 
-def test_a_hasher_takes_numbers_mixed_with_text_and_gpu_arrays(device):
-    hasher = Hasher(1000)
-    assert len(hasher) == 1000 and hasher([19119, "19119", "apple"]).tolist() == [213, 213, 468]
-    batch = KeyedJaggedTensor.from_frame({"a": [19119, "19119"]}, encoders={"a": hasher})
-    assert batch.values().tolist() == [213, 213]
-    assert host(hasher(on(device, [[19119]]))).tolist() == [[213]]
-    with pytest.raises(ValueError, match="num_rows"):
-        Hasher(0)
+CODES = [f"u{i}" for i in range(1000)]
+FIRST_IDS = [Vocabulary, Vocabulary([]).extend, id_map, lambda ids: IdMap(9, min_count=2).admit(ids)]
+
+
+@pytest.mark.parametrize("take_in", FIRST_IDS)
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([*CODES[:501], "NULL", *CODES], "the text 'NULL'"),
+        (["x", "NA"], "the text 'NA'"),
+        (["Science Fiction|Drama", "Film Noir"], "split"),
+        (["N12|N907", "N5"], "split"),
+        (["[1, 2]", "[]", "[3]"], "lists"),
+        (["['a' 'b']", "['c']"], "lists"),
+        (["nan", "a|b"], "'nan'.*split"),
+    ],
+)
+def test_first_ids_that_look_unparsed_get_one_warning(take_in, cells, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        take_in(cells)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_ordinary_ids_and_later_ids_get_no_warning():
+    for cells in [
+        CODES,
+        ["Matrix, The (1999)", "[REC]", "(500) Days of Summer", "Home | Shop"],
+        ["auth0|123", "google|456"],
+        ["US", "NA", "DE"],
+        ["None", "Low", "High"],
+        ["[deleted]", "[removed]", "{6B29FC40-CA47}"],
+        [b"NULL", b"[1]"],
+    ]:
+        Vocabulary(cells).extend(cells[:1])
+    for later in (IdMap(9), IdMap(9, min_count=2)):
+        with pytest.raises(UserWarning):
+            later.admit(["NULL"])
+        assert later.num_ids == 0
+        later.admit(["a"])
+        later.admit(["NULL"])
+
+
+@each_encoder
+def test_a_mark_belongs_to_one_encoder_and_its_copies(make):
+    encoder = make(["a"])
+    assert encoder._mark() == copy.deepcopy(encoder)._mark() != make(["a"])._mark()
+    assert encoder._takes_integers() == isinstance(encoder, Hasher)
+    assert make([1])._takes_integers() and make([])._takes_integers()
+
+
+@pytest.mark.parametrize("make", [Vocabulary, id_map])
+@given(*[st.lists(st.integers(0, 4), unique=True)] * 2, st.sampled_from([int, str]))
+def test_moves_and_digests_follow_the_rows(make, old_ids, new_ids, spell):
+    old, new = (make([spell(id_) for id_ in ids]) for ids in (old_ids, new_ids))
+    assert (encoder_digest(old) == encoder_digest(new)) == (old_ids == new_ids)
+    moves = row_moves(old, new)
+    if new_ids[: len(old_ids)] == old_ids:
+        assert moves is None
+    else:
+        expected = [(old_ids.index(id_) + 1, new_ids.index(id_) + 1) for id_ in old_ids if id_ in new_ids]
+        assert list(zip(*moves)) == expected
+
+
+def test_moves_that_cannot_be_known_are_refused():
+    assert row_moves(Hasher(5), Hasher(5)) is None and encoder_digest(Hasher(5)) == encoder_digest(Hasher(5))
+    numbers = Vocabulary([1])
+    for old, new in [(Hasher(5), Hasher(5, seed=1)), (numbers, Hasher(5)), (numbers, Vocabulary(["1"]))]:
+        assert encoder_digest(old) != encoder_digest(new)
+        with pytest.raises(ValueError):
+            row_moves(old, new)
+
+
+@pytest.mark.parametrize("make", [Vocabulary, id_map])
+def test_an_encoder_is_restored_in_place(make):
+    encoder = make(["a", "b"])
+    for ids, keeps_mark in [(["a", "b"], True), ([7, 8, 9], False)]:
+        mark = encoder._mark()
+        description, tensors = encoder_tensors(make(ids))
+        restored = restore_encoder(description, tensors.__getitem__)
+        check_overwrite(encoder, restored)
+        overwrite(encoder, restored)
+        assert encoder(ids).tolist() == list(range(1, len(ids) + 1))
+        assert (encoder._mark() == mark) == keeps_mark
+    with pytest.raises(ValueError, match="a Hasher in the place of"):
+        check_overwrite(encoder, Hasher(4))
+    with pytest.raises(ValueError, match="'ids' is missing"):
+        restore_encoder(description, {}.__getitem__)

@@ -1,6 +1,7 @@
 import copy
 import os
 import pickle
+import signal
 import sys
 import threading
 from collections import Counter
@@ -245,6 +246,31 @@ def test_a_loaded_map_counts_every_row_as_changed_when_it_was_saved(tmp_path):
     assert [loaded._rows_changed_since(clock).tolist() for clock in (0, 1)] == [[1, 2], []]
     loaded.admit([4])
     assert [loaded._rows_changed_since(clock).tolist() for clock in (0, 1, 2)] == [[1, 2], [2], []]
+
+
+def test_a_signal_during_the_writes_waits_for_them(monkeypatch):
+    id_map = IdMap(3)
+    id_map.admit([1, 2])
+    done = copy.copy(id_map)
+    done.admit([3])
+    record = id_map._evictions.record
+    monkeypatch.setattr(id_map._evictions, "record", lambda rows: (signal.raise_signal(2), record(rows)))
+    with pytest.raises(KeyboardInterrupt):
+        id_map.admit([3])
+    assert state(id_map) == state(done)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_dataloader_worker_may_look_up_but_not_admit():
+    data = pytest.importorskip("torch.utils.data")
+    id_map = IdMap(4)
+    id_map.admit([7])
+    in_a_worker = {"batch_size": 2, "num_workers": 1, "multiprocessing_context": "fork"}
+    assert next(iter(data.DataLoader([7, 8], collate_fn=id_map, **in_a_worker))).tolist() == [1, 0]
+    with pytest.raises(RuntimeError, match="DataLoader worker.*training loop"):
+        list(data.DataLoader([7, 8], collate_fn=id_map.admit, **in_a_worker))
+    assert len(list(data.DataLoader([8], collate_fn=id_map.admit))) == 1 and 8 in id_map
 
 
 def test_threads_never_share_a_row_or_miss_a_resident():

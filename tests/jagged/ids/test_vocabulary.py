@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 from support import host, on, run_python
 
-from jagged import Vocabulary
+from jagged import IdMap, Vocabulary
+from jagged._ids.hashing import mix
 
 FILES = Path(__file__).parents[2] / "data"
 IDS = [
@@ -26,7 +27,7 @@ IDS = [
 @given(data=st.data(), min_count=st.integers(1, 3))
 def test_against_a_dict(ids, data, min_count, tmp_path):
     seen, asked = (data.draw(st.lists(ids | st.none(), max_size=40)) for _ in range(2))
-    counts = Counter(id_ for id_ in seen if id_ is not None)
+    counts = Counter(id_ for id_ in seen if id_ not in (None, "", b""))
     kept = [id_ for id_, count in counts.most_common() if count >= min_count]
     rows = {id_: row for row, id_ in enumerate(kept, 1)}
     made = Vocabulary(seen, min_count=min_count)
@@ -40,7 +41,9 @@ def test_against_a_dict(ids, data, min_count, tmp_path):
 @pytest.mark.parametrize("ids", IDS, ids=["str", "bytes", "int64", "uint64"])
 @given(data=st.data(), min_count=st.integers(1, 2), max_size=st.integers(1, 5))
 def test_max_size_extend_and_counts(ids, data, min_count, max_size):
-    first, second = (data.draw(st.lists(ids, max_size=15)) for _ in range(2))
+    first, second = (
+        data.draw(st.lists(ids.filter(lambda id_: id_ not in ("", b"")), max_size=15)) for _ in range(2)
+    )
     counts = dict(Counter(first).most_common(max_size - 1))
     old = Vocabulary(first, 1, max_size=max_size)
     new = old.extend(second, min_count)
@@ -58,6 +61,18 @@ def test_ids_whose_tags_collide_are_told_apart():
     for spell in (np.asarray, lambda ids: ids.astype("S9")):  # 31-bit tags collide among this many
         ids = spell(np.arange(400_000))
         np.testing.assert_array_equal(Vocabulary(ids[:200_000])(ids), np.r_[1:200_001, [0] * 200_000])
+
+
+def test_strings_whose_keys_collide_are_told_apart(tmp_path):
+    """The second word of each cancels what its first did to the key."""
+    words = [(word, int(mix(int(mix(16)) ^ word))) for word in (1, 2, 3)]
+    ids = [np.array(pair, "<u8").tobytes() for pair in words]
+    Vocabulary([*ids[:2], ids[1]]).save(tmp_path / "v")
+    assert Vocabulary.load(tmp_path / "v")(ids).tolist() == [2, 1, 0]
+    id_map = IdMap(3)
+    assert id_map.admit(ids[:2] * 2)[0].tolist() == [1, 2, 1, 2]
+    assert id_map.admit(ids[1:])[0].tolist() == [2, 1]
+    assert id_map(ids).tolist() == [0, 2, 1]
 
 
 def test_a_set_gives_one_mapping_in_every_process():
@@ -130,14 +145,15 @@ def test_bad_input():
     assert not any(id_ in Vocabulary([7]) for id_ in ("7", None, 7.5, [7], 2**70, object()))
     with pytest.raises(TypeError, match="sequence"):
         Vocabulary("abc")
-    for row in (-1, 2):
+    for row in (-2, 2):
         with pytest.raises(IndexError, match=f"row {row} is outside"):
             Vocabulary([1]).decode([row])
 
 
 def test_version_1_files_still_load():
     words = Vocabulary.load(FILES / "words-v1.safetensors")
-    assert words(["pear", "naïve", "", "fig"]).tolist() == [1, 2, 3, 0]
+    assert words(["pear", "naïve", "", "fig"]).tolist() == [1, 2, 0, 0]
+    assert words.decode([3]).tolist() == [""]
     assert words.counts is None and words.extend(["fig"]).counts is None
     numbers = Vocabulary.load(FILES / "numbers-v1.safetensors")
     assert numbers.decode([1, 2]).tolist() == [2**64 - 1, 7]
