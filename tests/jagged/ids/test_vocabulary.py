@@ -159,6 +159,14 @@ def test_version_1_files_still_load():
     assert numbers.decode([1, 2]).tolist() == [2**64 - 1, 7]
 
 
+def test_a_stored_row_for_empty_text_still_decodes():
+    words = pickle.loads((FILES / "pickles-0.1.0" / "text_vocabulary.pickle").read_bytes()).extend(
+        ["kiwi", ""]
+    )
+    assert words.decode(np.arange(len(words))).tolist() == [None, "fig", "pear", "", "café", "kiwi"]
+    assert words(["", "café"]).tolist() == words(("", "café")).tolist() == [0, 4]
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     def disk_full(descriptor):
         raise OSError("No space left on device")
