@@ -88,13 +88,15 @@ def in_one_order(items: Set[Any]) -> list[Any]:
 
 
 def _plain_integers(items: list[Any]) -> np.ndarray | None:
-    """The items as int64, if that holds them all. Unlike NumPy, `array` refuses floats and text at once."""
+    """The items as int64, if they are Python's own integers and fit. This is twice as quick as `typed`."""
     if not items or type(items[0]) is not int:
         return None
     try:
-        return np.frombuffer(array.array("q", items), INT64)
+        integers = array.array("q", items)  # it refuses floats and text, which NumPy would convert
+        is_plain = type(sum(items)) is int  # another library's scalar, which may be masked, changes the type
     except (TypeError, OverflowError):
         return None
+    return np.frombuffer(integers, INT64) if is_plain else None
 
 
 def _as_bag(cell: Any, is_missing: bool) -> Any:

@@ -81,7 +81,7 @@ def _read_key(name: str, ids: Any, device: Device) -> Array | JaggedTensor:
             raise ValueError(f"{name} must be 1-D, 2-D or a JaggedTensor, got shape {array.shape}")
         return as_integers(array, name, array.ndim)
     column = read_column(name, ids)
-    values = as_integers(column.values, name)
+    values = as_integers(column.array.tolist() if column.holds_objects() else column.values, name)
     if column.lengths is None and column.present is None:
         return values
     lengths = column.values_per_sample().astype(INT64)

@@ -316,6 +316,7 @@ def test_a_rounded_id_is_refused_wherever_it_hides(column):
 
 def test_masked_entries_are_missing_inside_cells_too():
     assert bags_of([np.ma.array([1, 2], mask=[0, 1]), np.ma.masked, [np.ma.masked, 3]]) == [[1], [], [3]]
+    assert bags_of([1, np.ma.array(2, mask=True)]) == [[1], []]
 
 
 def test_an_infinite_number_is_no_id_but_reaches_a_custom_encoder():

@@ -199,6 +199,8 @@ def test_a_lookup_reads_lists_as_a_frame_does(cells):
 def test_a_lookup_takes_only_integers(ids):
     with pytest.raises(TypeError, match="key 'a' must be integers"):
         as_batch({"a": ids})
+    with pytest.raises(OverflowError, match="key 'a'"):
+        as_batch({"a": [1, 2**70]})
 
 
 def test_jax_arrays_are_ids():
