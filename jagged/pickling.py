@@ -9,6 +9,8 @@ import sys
 from types import ModuleType
 from typing import Any, SupportsIndex
 
+import numpy as np
+
 # "old module": {"old name": "where it is now"}
 _MOVED = {
     "jagged._convert.strings": {"Strings": "jagged._columns.strings:Strings"},
@@ -90,3 +92,32 @@ class PickledByName:
         if getattr(sys.modules[package], cls.__name__, None) is not cls:
             return usual
         return blank, (f"{package}:{cls.__name__}",), *usual[2:]
+
+
+def upgraded_history(state: dict[str, Any]) -> dict[str, Any]:
+    """A History's state. Release 0.2.0 had its own index of integer owners, and kept no positions."""
+    if "_known" not in state:
+        return state
+    state = dict(state)
+    del state["_directory"], state["_shift"]
+    known = state.pop("_known")
+    lowest = state.pop("_lowest")
+    dtype = np.uint64 if state.pop("_unsigned") else np.int64
+    count = len(state["_offsets"]) - 1
+    if len(known):  # it held each owner's product with this number, modulo 2^64
+        ids = known * np.uint64(pow(0x9E3779B97F4A7C15, -1, 2**64))
+    else:
+        ids = lowest + np.arange(count)
+    owners = pkgutil.resolve_name("jagged:Vocabulary")(ids.view(dtype))
+    return {**state, "_owners": owners, "_places": None, "_has_times": True}
+
+
+def sampler_arguments(state: dict[str, Any]) -> dict[str, Any] | None:
+    """What builds the tables of a NegativeSampler of release 0.2.0 anew. None for a later one."""
+    if "_exhausted" not in state:
+        return None
+    del state["_exhausted"]
+    count = state.pop("_num_items")
+    bags = pkgutil.resolve_name("jagged:JaggedTensor")(state["_seen"], offsets=state["_offsets"])
+    weights = state["_tables"][2][count:] if state["_tables"] else None  # the leaves of its sum tree
+    return {"items": count, "seen": bags if state["_by_user"] else None, "p": weights}

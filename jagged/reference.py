@@ -178,19 +178,40 @@ def block_bucketize(
 
 
 def history(
-    log_owners: np.ndarray,
+    log_owners: Sequence[object],
     values: np.ndarray,
     times: np.ndarray,
-    owners: Sequence[int],
+    owners: Sequence[object],
     before: Sequence[float] | np.ndarray | None = None,
     max_length: int | None = None,
+    since: Sequence[float] | np.ndarray | None = None,
 ) -> Bags:
-    """Each owner's last values with a time strictly before its `before`, oldest first, ties in log order."""
+    """Each owner's last values with `since <= time < before`, oldest first, ties in log order.
+
+    The owner None is nobody.
+    """
+    logged = np.asarray(log_owners, object)  # Python's integers compare exactly
     bags = []
-    for sample, owner in enumerate(owners):
-        events = [event for event, logged in enumerate(log_owners.tolist()) if logged == int(owner)]
+    for sample, owner in enumerate(np.asarray(owners, object)):
+        events = [event for event in range(len(logged)) if owner is not None and logged[event] == owner]
         events = [event for event in events if before is None or times[event] < before[sample]]
+        events = [event for event in events if since is None or times[event] >= since[sample]]
         bags.append(values[sorted(events, key=lambda event: times[event])])
+    return bags if max_length is None else keep_last(bags, max_length)
+
+
+def preceding(
+    log_owners: Sequence[object],
+    values: np.ndarray,
+    times: np.ndarray,
+    events: Sequence[int],
+    max_length: int | None = None,
+) -> Bags:
+    """For each event, the last values that come before it in its owner's whole history."""
+    owners = [log_owners[event] for event in events]
+    histories = history(log_owners, np.arange(len(values)), times, owners)
+    earlier = [own[: own.tolist().index(event)] if len(own) else own for event, own in zip(events, histories)]
+    bags = [values[own] for own in earlier]
     return bags if max_length is None else keep_last(bags, max_length)
 
 
@@ -199,6 +220,16 @@ def negative_probabilities(num_items: int, seen: Sequence[int], p: np.ndarray | 
     weights = np.ones(num_items) if p is None else np.array(p, np.float64)
     weights[list(seen)] = 0
     return weights / weights.sum()
+
+
+def distinct_negatives_probability(
+    num_items: int, seen: Sequence[int], row: Sequence[int], p: np.ndarray | None = None
+) -> float:
+    """The chance of a whole row of `distinct` draws: each one counts the earlier ones as seen."""
+    chance = 1.0
+    for place, item in enumerate(row):
+        chance *= negative_probabilities(num_items, [*seen, *row[:place]], p)[item]
+    return chance
 
 
 def top_k(

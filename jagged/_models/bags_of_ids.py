@@ -31,7 +31,8 @@ def first_above(ascending: Array, start: int, end: int, value: float, slope: int
 
     This bisection has no branch on the data, which a processor would guess wrongly half the time.
     """
-    low, size = 0, end - start
+    low = 0
+    size = end - start
     while size > 0:
         half = (size + 1) >> 1
         probe = low + half - 1

@@ -1,186 +1,230 @@
-"""Each owner's events before a time, cut batch by batch from a log that is stored once."""
+"""Each owner's events before a time, cut batch by batch from a log that is stored once.
+
+The log is sorted by owner, then by time, then by position. Every history is therefore one run of it, which
+a search finds and a copy cuts out. The search runs on the CPU, where a thread owns a group of samples.
+"""
+
+from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
-from jagged._arguments import INT64_MAX, ArrayLike, as_numbers, as_weights, checked_integer
-from jagged._columns.messages import tell
-from jagged._containers.convert.weights import order_doubts
+from jagged._arguments import ArrayLike, as_array, as_numbers, as_weights, checked_integer
+from jagged._columns.frames import check_same_index
 from jagged._containers.jagged_tensor import JaggedTensor
-from jagged._models.columns import integer_column, number_column
+from jagged._ids.raw import RawIds
+from jagged._models.columns import integer_column, missing_value, number_column
+from jagged._models.owners import count_of, numbering_of, numbers_of, read_owners
 from jagged._models.times import NUMBERS, Times, read_times, rounded_up
 from jagged._ops.copying import copy_runs_on_cpu, scan
 from jagged.backend.devices import CPU, device_of
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import inline, item_kernel
+from jagged.backend.kernels import cpu_kernel, item_kernel
 from jagged.backend.runtime.memory import require_memory
-from jagged.pickling import PickledByName
+from jagged.pickling import PickledByName, upgraded_history
 
 _GROUP = 128  # samples whose searches advance together
 _LINE = 8  # times in a cache line
-_SCATTER = np.uint64(0x9E3779B97F4A7C15)  # odd, so that no two owners have the same product with it
 
 
-@inline
-def _bisect_together(ascending: Array, keys: Array, lows: Array, sizes: Array, below: Array) -> None:
-    """Move each of `lows` past those of the next `sizes` entries that are below its key.
+@item_kernel
+def _skip_earlier(
+    group: int, lane: int, lanes: int, ascending: Array, keys: Array, lows: Array, sizes: Array, below: Array
+) -> None:
+    """Move each of `lows` past those of the next `sizes` entries that are below its key, by bisection.
 
     Taking one step of every search in turn, with no branch on the data, lets their cache misses overlap.
     """
-    longest = 0
-    for i in range(len(sizes)):
-        longest = max(longest, sizes[i])
-    while longest > 0:
+    # Unsigned indices spare Numba's code for wraparound.
+    first = np.uint64(group * _GROUP)
+    stop = np.uint64(min((group + 1) * _GROUP, len(keys)))
+    unfinished = 1
+    while unfinished:
         # In one loop, LLVM would turn the comparison into a branch.
-        for i in range(len(sizes)):
-            below[i] = ascending[np.uint64(max(lows[i] + ((sizes[i] - 1) >> 1), 0))] < keys[i]
-        for i in range(len(sizes)):
-            half = (sizes[i] + 1) >> 1
-            lows[i] += half & -below[i]
-            sizes[i] -= half
-        longest >>= 1
+        for i in range(first, stop):
+            below[i] = ascending[np.uint64(min(lows[i] + (sizes[i] >> 1), len(ascending) - 1))] < keys[i]
+        unfinished = 0
+        for i in range(first, stop):
+            lows[i] += ((sizes[i] + 1) >> 1) & -below[i]
+            sizes[i] >>= 1
+            unfinished |= sizes[i]
 
 
-@item_kernel
-def _find_events(
-    group: int, lane: int, lanes: int, known: Array, directory: Array, shift: int, offsets: Array,
-    times: Array, marks: Array, keys: Array, refused: Array, before: Array, max_length: int, scratch: Array,
-) -> None:  # fmt: skip
-    """Leaves each sample's first event in `scratch[0]`, and how many it has in `scratch[1]`."""
-    part = slice(group * _GROUP, (group + 1) * _GROUP)
-    keys, starts, sizes, ends = keys[part], scratch[0][part], scratch[1][part], scratch[2][part]
-    below, lows = scratch[3][part], scratch[4][part]
-    if len(known):
-        for i in range(len(keys)):
-            prefix = keys[i] >> np.uint64(shift)
-            starts[i], sizes[i] = directory[prefix], directory[prefix + np.uint64(1)] - directory[prefix]
-        _bisect_together(known, keys, starts, sizes, below)
-    for i in range(len(keys)):
-        slot = np.uint64(starts[i]) if len(known) else keys[i]
-        found = slot < np.uint64(len(offsets) - 1) and (not len(known) or known[slot] == keys[i])
-        start = end = 0
-        if found and not (len(refused) and refused[part][i]):
-            start, end = offsets[slot], offsets[slot + np.uint64(1)]
-        starts[i], ends[i] = start, end
-    if len(before):
-        # The marks, each line's first time, mostly stay in the cache. They leave one line to fetch.
-        for i in range(len(keys)):
-            lows[i] = -(-starts[i] // _LINE)
-            sizes[i] = -(-ends[i] // _LINE) - lows[i]
-        _bisect_together(marks, before[part], lows, sizes, below)
-        for i in range(len(keys)):
-            start = max(starts[i], (lows[i] - 1) * _LINE)
-            ends[i], sizes[i] = start, min(ends[i], lows[i] * _LINE) - start
-        _bisect_together(times, before[part], ends, sizes, below)
-    for i in range(len(keys)):
-        sizes[i] = min(ends[i] - starts[i], max_length)
-        starts[i] = ends[i] - sizes[i]
+def _first_not_below(ascending: Array, keys: Array, starts: Array, ends: Array) -> np.ndarray:
+    """`np.searchsorted` for each key, within its own run of `ascending`. It overwrites `starts`."""
+    if len(ascending):
+        groups = -(-len(keys) // _GROUP)
+        below = np.empty(len(keys), np.int64)
+        CPU.launch(_skip_earlier, groups, ascending, keys, starts, ends - starts, below, work=512 * len(keys))
+    return starts
 
 
-@item_kernel
-def _group_by_slot(
-    item: int, lane: int, lanes: int, events: Array, slots: Array, ends: Array, out: Array
-) -> None:
-    """A counting sort, which keeps `events` in order within each slot."""
-    for event in events:
-        out[ends[slots[event]]] = event
-        ends[slots[event]] += 1
+@cpu_kernel
+def _group_by_owner(events: Array, owners: Array, ends: Array, places: Array) -> None:
+    """A counting sort, which keeps `events` in order within each owner. It gives each event's place."""
+    for i in range(len(events)):
+        owner = owners[events[i]]
+        places[events[i]] = ends[owner]
+        ends[owner] += 1
 
 
 def _per_event(data: ArrayLike, name: str, count: int) -> np.ndarray:
+    """A number, or a row of numbers, for each of `count` events."""
     is_table = len(getattr(data, "shape", ())) == 2 and device_of(data) is CPU
     if not (is_table or isinstance(data, list | tuple | np.ndarray)):
         data = number_column(data, name)
+    elif (listed := as_array(data, name)).dtype == object and listed.ndim == 1:
+        data = number_column(listed, name)  # which tells a missing value from text
     array = as_weights(data, None, (1, 2)) if name == "weights" else as_numbers(data, name, (1, 2))
     if len(array) != count:
         raise ValueError(f"{name} has {len(array)} entries, but owners has {count}")
+    # pandas writes an empty cell as NaN, and turns the column's other ids into floats, which rounds them.
+    if array.dtype.kind not in "biu" and (missing := array != array).any():
+        raise missing_value(name, np.argwhere(missing)[0, 0])
     return array
+
+
+def _moved_to(places: np.ndarray, array: np.ndarray) -> np.ndarray:
+    moved = CPU.rows(array.shape, array.dtype.newbyteorder("="))
+    moved[places] = array
+    return moved
 
 
 class History(PickledByName):
     """A log of events in any order, indexed by owner and time.
 
-    `owners` are any integers, uint64 included. `values` and `weights` are 1-D or `(N, D)`, and keep their
-    dtype. `times` are numbers, datetimes or durations, by default the positions in the log. Each may be a
-    list, an array or a column of pandas, Polars or Arrow, and is copied.
+    `owners` are raw ids: integers, text or bytes. An event with a missing owner belongs to nobody.
+    `values` and `weights` are 1-D or `(N, D)`, and keep their dtype. `times` are numbers, datetimes or
+    durations, by default the positions in the log. Each may be a list, an array or a column of pandas,
+    Polars or Arrow, and is copied.
 
-    >>> log = History(owners=[7, 7, 3, 7], values=[10, 11, 12, 13], times=[5, 1, 2, 9])
-    >>> log([7, 7, 3, 99], before=[9, 5, 2, 9]).to_lists()
-    [[11, 10], [11], [], []]
+    >>> log = History(owners=["ann", "ann", None, "ann"], values=[10, 11, 12, 13], times=[5, 1, 2, 5])
+    >>> log(["ann", "ann", None, "bob"], before=[9, 5, 9, 9]).to_lists()
+    [[11, 10, 13], [11], [], []]
+    >>> log.preceding([0, 1, 2, 3]).to_lists()
+    [[11], [], [], [11, 10]]
     """
 
     def __init__(
         self,
-        owners: ArrayLike,
+        owners: RawIds,
         values: ArrayLike,
         times: ArrayLike | None = None,
         *,
         weights: ArrayLike | None = None,
     ) -> None:
-        ids = integer_column(owners, "owners")
-        self._unsigned, ids = ids.dtype.kind == "u", ids.view(np.int64)
-        count, logged = len(ids), _per_event(values, "values", len(ids))
+        column = read_owners(owners, "owners")
+        count = column.entries
+        logged = _per_event(values, "values", count)
         scales = None if weights is None else _per_event(weights, "weights", count)
-        ticks, self._kind, self._unit = (
-            (np.arange(count), NUMBERS, 1) if times is None else read_times(times, "times")
-        )
-        if ticks.shape != (count,):
-            raise ValueError(f"times has shape {ticks.shape}, but owners has {count} entries")
-        tell(order_doubts({"owners": owners, "values": values, "times": times, "weights": weights}.items()))
+        clock = Times(np.arange(count), NUMBERS, 1) if times is None else read_times(times, "times")
+        if clock.ticks.shape != (count,):
+            raise ValueError(f"times has shape {clock.ticks.shape}, but owners has {count} entries")
+        check_same_index([("owners", owners), ("values", values), ("times", times), ("weights", weights)])
+        self._has_times = times is not None
+        self._kind = clock.kind
+        self._unit = clock.unit
 
-        # Owners that lie close together index the offsets directly. Others are scattered and sorted, and
-        # a directory of their leading bits leaves one or two of them to search.
-        self._lowest = int(ids.min()) if count else 0
-        self._known, self._directory, self._shift = np.zeros(0, np.uint64), np.zeros(0, np.int64), 0
-        if not count or int(ids.max()) - self._lowest < count + 1024:
-            slots = ids - self._lowest
-        else:
-            self._known, slots = np.unique(ids.view(np.uint64) * _SCATTER, return_inverse=True)
-            bits = len(self._known).bit_length() - 1
-            self._shift = 64 - bits
-            prefixes = (self._known >> np.uint64(self._shift)).view(np.int64)
-            self._directory = scan(CPU, np.bincount(prefixes, minlength=1 << bits))
-        self._offsets, order = scan(CPU, np.bincount(slots)), np.empty(count, np.int64)
-        CPU.launch(_group_by_slot, 1, np.argsort(ticks, kind="stable"), slots, self._offsets.copy(), order)
-        self._ticks = np.take(ticks, order, out=CPU.rows((count,), ticks.dtype), mode="clip")
-        self._marks, self._values = self._ticks[::_LINE].copy(), CPU.contiguous(logged[order])
-        self._weights = None if scales is None else CPU.contiguous(scales[order])
+        # The events of owner n lie from offsets[n] to offsets[n + 1]. Those of nobody come before all others.
+        self._owners = numbering_of(column)
+        groups = numbers_of(column, self._owners) + 1
+        bounds = scan(CPU, np.bincount(groups, minlength=count_of(self._owners) + 1))
+        self._offsets = bounds[1:]
+        places = np.empty(count, np.int64)
+        _group_by_owner(np.argsort(clock.ticks, kind="stable"), groups, bounds.copy(), places)
+
+        self._places: np.ndarray | None = places.astype(np.min_scalar_type(count))
+        self._ticks = _moved_to(places, clock.ticks)
+        self._marks = self._ticks[::_LINE].copy()
+        self._values = _moved_to(places, logged)
+        self._weights = None if scales is None else _moved_to(places, scales)
 
     def __call__(
-        self, owners: ArrayLike, *, before: ArrayLike | None = None, max_length: int | None = None
+        self,
+        owners: RawIds,
+        *,
+        since: ArrayLike | None = None,
+        before: ArrayLike | None = None,
+        max_length: int | None = None,
     ) -> JaggedTensor:
-        """Each owner's last `max_length` values with a time strictly before its `before`.
+        """Each owner's last `max_length` values from the time `since` on, and strictly before `before`.
 
-        They come oldest first, ties in the order of the log. `before` is one time, or one for each
-        owner. An unknown owner has an empty bag.
+        They come oldest first, ties in the order of the log. `since` and `before` are each one time, or
+        one for each owner. An unknown or missing owner has an empty bag.
         """
-        ids = integer_column(owners, "owners")
-        longest = INT64_MAX if max_length is None else checked_integer(max_length, "max_length")
-        limits = self._ticks[:0]
+        numbers = self._numbers(owners, "owners")
+        check_same_index([("owners", owners), ("since", since), ("before", before)])
+        # Clipping gives NOBODY, which is -1, the first offset as both its start and its end.
+        starts = self._offsets.take(numbers, mode="clip")
+        ends = self._offsets.take(numbers + 1)
         if before is not None:
-            limits = rounded_up(read_times(before, "before"), Times(self._ticks, self._kind, self._unit))
-            if not limits.ndim:
-                limits = np.full(len(ids), limits)
-            elif limits.shape != ids.shape:
-                raise ValueError(f"before has shape {limits.shape}, but owners has {len(ids)} entries")
-            elif not isinstance(before, np.ndarray):
-                tell(order_doubts([("owners", owners), ("before", before)]))
-        signed, scratch = ids.view(np.int64), np.empty((5, len(ids)), np.int64)
-        keys = ids.view(np.uint64) * _SCATTER if len(self._known) else (signed - self._lowest).view(np.uint64)
-        # -1 and 2**64 - 1 have the same bits, but are not the same owner.
-        refused = signed < 0 if self._unsigned != (ids.dtype.kind == "u") else np.zeros(0, bool)
-        CPU.launch(
-            _find_events,
-            -(-len(ids) // _GROUP),
-            *(self._known, self._directory, self._shift, self._offsets, self._ticks, self._marks),
-            *(keys, refused, limits, longest, scratch),
-            work=512 * len(ids),
+            ends = self._first_from(self._limits(before, "before", len(numbers)), starts, ends)
+        if since is not None:
+            starts = self._first_from(self._limits(since, "since", len(numbers)), starts, ends)
+        return self._cut(starts, ends, max_length)
+
+    def preceding(self, events: ArrayLike, *, max_length: int | None = None) -> JaggedTensor:
+        """For positions in the log: the last `max_length` values that their owners had until then.
+
+        Unlike `before`, this includes the events of the same time that come earlier in the log.
+        """
+        if self._places is None:
+            raise ValueError("this history was pickled without its events' positions; build it again")
+        if getattr(events, "dtype", None) == np.bool_:
+            raise TypeError("events must be positions in the log, got a mask; use np.flatnonzero(mask)")
+        positions = integer_column(events, "events")
+        if (outside := (positions < 0) | (positions >= len(self._places))).any():
+            first = outside.argmax()
+            raise IndexError(f"events[{first}] is {positions[first]}, but the log has {len(self._places)}")
+        ends = self._places[positions].astype(np.int64)
+        # The owner's events start at the last offset that is not above the event's place.
+        everywhere = np.full(len(ends), len(self._offsets))
+        next_owners = _first_not_below(self._offsets, ends + 1, np.zeros_like(ends), everywhere)
+        starts = np.where(next_owners > 0, self._offsets[next_owners - 1], ends)
+        return self._cut(starts, ends, max_length)
+
+    def _numbers(self, owners: RawIds, name: str) -> np.ndarray:
+        return numbers_of(read_owners(owners, name), self._owners)
+
+    def _limits(self, given: ArrayLike, name: str, count: int) -> np.ndarray:
+        """`since` or `before` for each of `count` owners, in the ticks of the log."""
+        times = read_times(given, name)
+        limits = rounded_up(times, Times(self._ticks, self._kind, self._unit), name)
+        if not self._has_times:
+            late = times.ticks[(limits > len(self._ticks)) & np.isfinite(times.ticks)]
+            if len(late) and len(self._ticks):
+                raise ValueError(
+                    f"{name} holds {late[0]}, but this history has no times, only the positions of its "
+                    f"{len(self._ticks)} events; build it with History(owners, values, times)"
+                )
+        if not limits.ndim:
+            return np.full(count, limits)
+        if limits.shape != (count,):
+            raise ValueError(f"{name} has shape {limits.shape}, but owners has {count} entries")
+        return limits
+
+    def _first_from(self, limits: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """The first event of each run that is not before its limit, or the run's end."""
+        # The marks, each line's first time, mostly stay in the cache. They leave one line to fetch.
+        lines = _first_not_below(self._marks, limits, -(-starts // _LINE), -(-ends // _LINE))
+        line_ends = lines * _LINE
+        return _first_not_below(
+            self._ticks, limits, np.maximum(starts, line_ends - _LINE), np.minimum(ends, line_ends)
         )
-        starts, offsets = scratch[0], scan(CPU, scratch[1])
+
+    def _cut(self, starts: np.ndarray, ends: np.ndarray, max_length: int | None) -> JaggedTensor:
+        if max_length is not None:
+            starts = np.maximum(starts, ends - checked_integer(max_length, "max_length"))
+        offsets = scan(CPU, ends - starts)
         total = int(offsets[-1])
         require_memory(total * self._values[:1].nbytes, f"histories of {total} values")
         values = copy_runs_on_cpu(self._values, starts, offsets, total)
         weights = None if self._weights is None else copy_runs_on_cpu(self._weights, starts, offsets, total)
         return JaggedTensor(values, weights, offsets=offsets)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded_history(state))
 
     def __repr__(self) -> str:
         owners = np.count_nonzero(np.diff(self._offsets))

@@ -1,206 +1,229 @@
 """Negative samples: items that a user has not seen."""
 
-import secrets
+from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
 from jagged._arguments import ArrayLike, checked_integer
 from jagged._containers.jagged_tensor import JaggedTensor
-from jagged._models.bags_of_ids import first_above, holds, ids_and_offsets
-from jagged._models.columns import integer_column, number_column, warn_if_reordered
-from jagged._models.sum_tree import pick, range_sum, sum_tree
+from jagged._ids.encoder import Encoder
+from jagged._ids.id_map import IdMap
+from jagged._ids.raw import RawIds
+from jagged._ids.vocabulary import Vocabulary
+from jagged._models.bags_of_ids import ids_and_offsets
+from jagged._models.columns import integer_column, number_column, require_item_order
+from jagged._models.draws import Chances, Seen, chances_of, draw, drop_repeats, end_bags_below, weights_below
+from jagged._models.history import History
+from jagged._models.owners import NOBODY, read_owners
+from jagged._models.streams import Stream
+from jagged._ops.copying import copy_runs_on_cpu, scan
 from jagged.backend.devices import CPU
-from jagged.backend.dtypes import Array, is_real
-from jagged.backend.kernels import inline, item_kernel
+from jagged.backend.dtypes import is_real
 from jagged.backend.runtime.memory import require_memory
-from jagged.pickling import PickledByName
+from jagged.pickling import sampler_arguments
 
-_TRIES = 4  # quick draws from all items, before the slower one from the unseen alone
 _MAX_ITEMS = 2**48
+_QUICK_ROUNDS = 3  # of drawing again in place of repeats, before a row's own draws are left out too
 
 
-@inline
-def _random_bits(key: int, counter: int) -> np.uint64:
-    """SplitMix64's output number `counter`. Threads share no state, so their number changes no draw."""
-    x = np.uint64(key) + np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
-
-
-@inline
-def _random_below(key: int, counter: int, count: int) -> int:
-    return int(np.int64(_random_bits(key, counter) % np.uint64(count)))
-
-
-@inline
-def _random_fraction(key: int, counter: int) -> float:
-    return np.int64(_random_bits(key, counter) >> np.uint64(11)) * 2.0**-53
-
-
-@item_kernel
-def _draw_uniform(
-    row: int, lane: int, lanes: int, key: int, users: Array, seen: Array, offsets: Array,
-    num_items: int, out: Array,
-) -> None:  # fmt: skip
-    start, end, n = offsets[users[row]], offsets[users[row] + 1], out.shape[1]
-    for j in range(n):
-        # The seen id in place i of its bag has `id - i` unseen ones below it.
-        rank = _random_below(key, row * n + j, num_items - (end - start))
-        out[row, j] = rank + first_above(seen, start, end, rank, 1) - start
-
-
-@inline
-def _gap(seen: Array, start: int, end: int, place: int, num_items: int) -> tuple[int, int]:
-    """The unseen ids just below `seen[place]`, or above the whole bag if `place` is its `end`."""
-    return seen[place - 1] + 1 if place > start else 0, seen[place] if place < end else num_items
-
-
-@item_kernel
-def _weigh_gaps(
-    user: int, lane: int, lanes: int, seen: Array, offsets: Array, tree: Array, unseen: Array
-) -> None:
-    """A running sum of the weights of the user's gaps, of which there is one more than seen ids."""
-    start, end, total = offsets[user], offsets[user + 1], 0.0
-    for place in range(start, end + 1):
-        low, high = _gap(seen, start, end, place, len(tree) // 2)
-        total += range_sum(tree, low, high)
-        unseen[user + place] = total
-
-
-@item_kernel
-def _pair_up(item: int, lane: int, lanes: int, order: Array, light: int, share: Array, alias: Array) -> None:
-    """Walker's alias table: top each share below 1 up from a heavy one. `order` lists the `light` first."""
-    heavy = light
-    for place in range(len(order)):
-        if place < heavy < len(order):
-            short, donor = order[place], order[heavy]
-            alias[short] = donor
-            share[donor] -= 1 - share[short]
-            if share[donor] < 1:  # now light itself, it is topped up in its turn
-                heavy += 1
-
-
-@item_kernel
-def _draw_weighted(
-    row: int, lane: int, lanes: int, key: int, users: Array, seen: Array, offsets: Array,
-    share: Array, alias: Array, tree: Array, unseen: Array, out: Array,
-) -> None:  # fmt: skip
-    user, n = users[row], out.shape[1]
-    start, end = offsets[user], offsets[user + 1]
-    for j in range(n):
-        counter = (row * n + j) * 2 * (_TRIES + 1)
-        for _ in range(_TRIES):
-            own = _random_below(key, counter, len(share))
-            other = alias[np.uint64(own)]
-            item = own if _random_fraction(key, counter + 1) < share[np.uint64(own)] else other
-            counter += 2
-            if not holds(seen, start, end, item):
-                break
-        else:
-            total = unseen[user + end]
-            target = min(_random_fraction(key, counter) * total, np.nextafter(total, 0.0))
-            place = first_above(unseen, user + start, user + end, target, 0) - user
-            low, high = _gap(seen, start, end, place, len(share))
-            item = pick(tree, low, high, _random_fraction(key, counter + 1))
-        out[row, j] = item
-
-
-def _distinct(seen: JaggedTensor, num_items: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each bag in ascending order without repeats, and the offsets."""
-    from scipy.sparse import csr_array
-
-    ids, offsets = ids_and_offsets(
-        seen.to("cpu") if isinstance(seen, JaggedTensor) else seen, "seen", num_items
-    )
-    matrix = csr_array((np.ones(len(ids), bool), ids, offsets), (len(offsets) - 1, num_items), copy=True)
-    matrix.sum_duplicates()
-    return matrix.indices.astype(np.int64), matrix.indptr.astype(np.int64)
-
-
-def _as_weights(p: ArrayLike, num_items: int) -> np.ndarray:
-    """`p` in float64, with a largest entry of 1 so that no sum overflows."""
-    warn_if_reordered(p, "p")
+def _as_weights(p: ArrayLike, num_items: int, first: int) -> np.ndarray:
+    """`p` in float64, with 0 below `first`, and a largest entry of 1 so that no sum overflows."""
+    require_item_order(p, "p")
     given = number_column(p, "p")
     if not is_real(given.dtype):
         raise TypeError(f"p must be real numbers, got dtype {given.dtype}")
     weights = given.astype(np.float64)
     if len(weights) != num_items:
-        raise ValueError(f"p has {len(weights)} entries, but num_items is {num_items}")
+        unknown = " rows, the unknown one included" if first else " items"
+        raise ValueError(f"p has {len(weights)} entries, but there are {num_items}{unknown}")
     if (bad := ~np.isfinite(weights) | (weights < 0)).any():
         raise ValueError(
             f"p must be finite and not negative, but p[{bad.argmax()}] is {weights[bad.argmax()]}"
         )
+    weights[:first] = 0
     if not weights.any():
-        raise ValueError("p must have a positive entry, but all are 0")
+        raise ValueError("p must have a positive entry for some item, but all are 0")
     return weights / weights.max()
 
 
-class NegativeSampler(PickledByName):
-    """Draws ids below `num_items`, uniformly or in proportion to `p`, never from the bag `seen[user]`.
+def _bags(seen: JaggedTensor | History | None) -> JaggedTensor:
+    if seen is None:
+        return JaggedTensor([], lengths=[])
+    if isinstance(seen, History):
+        first = seen._offsets[0]
+        return JaggedTensor(seen._values[first:], offsets=seen._offsets - first)
+    if not isinstance(seen, JaggedTensor):
+        raise TypeError(
+            f"seen must be a JaggedTensor or a History, got {type(seen).__name__}; "
+            "see JaggedTensor.from_dense"
+        )
+    return seen.to("cpu")
 
-    Draws are independent, so a row may repeat an id. `p` need not sum to 1.
 
-    >>> sampler = NegativeSampler(3, seen=JaggedTensor.from_dense([[0, 2], [2, 1, 2]]))
-    >>> sampler([0, 1], 4).tolist()
+def _as_sets(ids: np.ndarray, offsets: np.ndarray, keep: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of each bag that `keep` marks, ascending and without repeats, and their offsets."""
+    from scipy.sparse import csr_array
+
+    matrix = csr_array((keep, ids, offsets), (len(offsets) - 1, _MAX_ITEMS), copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    return matrix.indices.astype(np.int64), matrix.indptr.astype(np.int64)
+
+
+class NegativeSampler(Stream):
+    """Draws items uniformly, or in proportion to `p`, and never one that the user has `seen`.
+
+    `items` is their number; or a `Vocabulary` or `IdMap`, of which only the rows that have an id at the
+    time of a call are drawn. `p` has an entry for each item or row, and need not sum to 1. `seen` has a bag
+    for each user, numbered from 0; or it is a `History`, and users are its owners. With a `seed`, each
+    child process has a stream of draws of its own, which a rerun repeats.
+
+    >>> sampler = NegativeSampler(3, seen=History(["ann", "bob", "ann", "bob"], [0, 2, 2, 1]))
+    >>> sampler(["ann", "bob"], 4).tolist()
     [[1, 1, 1, 1], [0, 0, 0, 0]]
     """
 
     def __init__(
         self,
-        num_items: int,
+        items: int | Vocabulary | IdMap,
         *,
-        seen: JaggedTensor | None = None,
+        seen: JaggedTensor | History | None = None,
         p: ArrayLike | None = None,
         seed: int | None = None,
     ) -> None:
-        self._num_items = count = checked_integer(num_items, "num_items", 1, _MAX_ITEMS)
-        # Without a seed there is no state, so that forked workers cannot repeat each other's draws.
-        self._rng = None if seed is None else np.random.default_rng(checked_integer(seed, "seed", 0, 2**128))
-        self._by_user = seen is not None  # if not, everybody shares one empty bag
-        nothing = np.zeros(0, np.int64), np.zeros(2, np.int64)
-        bags: tuple[np.ndarray, np.ndarray] = nothing if seen is None else _distinct(seen, count)
-        self._seen, self._offsets = bags
-        users = len(self._offsets) - 1
-        self._tables: tuple[np.ndarray, ...] = ()
-        self._exhausted = np.diff(self._offsets) == count
-        if p is not None:
-            weights = _as_weights(p, count)
-            share, alias = weights * (count / weights.sum()), np.full(count, weights.argmax())
-            CPU.launch(
-                _pair_up, 1, np.argsort(share >= 1, kind="stable"), int((share < 1).sum()), share, alias
+        if isinstance(items, Vocabulary | IdMap):
+            self._rows = range(1, len(items))  # row 0 is the unknown id's
+        elif isinstance(items, Encoder):
+            raise TypeError(
+                f"a {type(items).__name__} does not know which of its rows have an id; give len(items) to "
+                "draw from all of them, with p=np.bincount(rows, minlength=len(items)) for those in use"
             )
-            tree, unseen = sum_tree(weights), np.empty(len(self._seen) + users)
-            CPU.launch(_weigh_gaps, users, *bags, tree, unseen, work=64 * unseen.nbytes)
-            self._tables = share, alias, tree, unseen
-            self._exhausted = unseen[self._offsets[1:] + np.arange(users)] == 0
+        else:
+            self._rows = range(checked_integer(items, "items", 1, _MAX_ITEMS))
+        self._id_map = items if isinstance(items, IdMap) else None
+        self._history = seen if isinstance(seen, History) else None
+        self._by_user = seen is not None
+        ids, offsets = ids_and_offsets(_bags(seen), "seen", self._rows.stop)
 
-    def _bags_of(self, users: np.ndarray) -> np.ndarray:
+        # Bags keep only what could be drawn, so that a subtraction counts what is left for a user.
+        self._tables: tuple[np.ndarray, ...] = ()
+        self._positive = np.zeros(0, np.int64)  # the items with a chance, if there is a `p`
+        drawable = ids >= self._rows.start
+        if p is not None:
+            weights = _as_weights(p, self._rows.stop, self._rows.start)
+            self._tables = tuple(chances_of(weights))
+            self._positive = np.flatnonzero(weights)
+            drawable = weights[ids] > 0
+        self._seen, self._offsets = _as_sets(ids, offsets, drawable)
+        self._highest_seen = int(self._seen.max(initial=-1))
+        self._weight_below = weights_below(self._seen, self._offsets, self._chances)
+        super().__init__(seed)
+
+    @property
+    def _chances(self) -> Chances | None:
+        return Chances(*self._tables) if self._tables else None
+
+    def __call__(self, users: RawIds, n: int, *, distinct: bool = False) -> np.ndarray:
+        """`n` fresh draws for each of `users`, as int64 of shape `(len(users), n)`.
+
+        Draws are independent, so a row may repeat an id. With `distinct` it does not: each draw is
+        then from the items that the row does not hold yet.
+        """
+        n = checked_integer(n, "n")
+        # A map fills its rows in order, and never frees one.
+        items = self._rows if self._id_map is None else range(1, self._id_map.num_ids + 1)
+        seen = self._seen_by(users, items)
+        self._require_unseen(users, seen, items, max(n, 1) if distinct else 1)
+        bytes_per_draw = 48 if distinct else 8
+        require_memory(bytes_per_draw * len(seen.ends) * n, f"{n} samples for each of {len(seen.ends)} users")
+        key = self._next_key()
+        draws = draw(key, seen, items, self._chances, n)
+        if distinct and n > 1:
+            self._replace_repeats(draws, seen, items, np.random.default_rng(key))
+        return draws
+
+    def _bag_numbers(self, users: RawIds) -> np.ndarray:
+        if self._history is not None:
+            return self._history._numbers(users, "users")
         if not self._by_user:
-            return np.zeros(len(users), np.int64)
-        bags, count = users.view(np.int64), len(self._exhausted)
-        if (outside := users.view(np.uint64) >= count).any():
+            return np.full(read_owners(users, "users").entries, NOBODY)
+        numbers = integer_column(users, "users")
+        count = len(self._offsets) - 1
+        if (outside := (numbers < 0) | (numbers >= count)).any():
             row = outside.argmax()
-            raise IndexError(f"users[{row}] is {users[row]}, but seen has bags for {count} users")
-        if (stuck := self._exhausted[bags]).any():
-            row, which = stuck.argmax(), " with a positive p" if self._tables else ""
-            raise ValueError(f"users[{row}] is user {users[row]}, who has seen every item{which}")
-        return bags
+            raise IndexError(f"users[{row}] is {numbers[row]}, but seen has bags for {count} users")
+        return numbers.astype(np.int64, copy=False)
 
-    def __call__(self, users: ArrayLike, n: int) -> np.ndarray:
-        """`n` fresh draws for each of `users`, as int64 of shape `(len(users), n)`."""
-        bags, n = self._bags_of(integer_column(users, "users")), checked_integer(n, "n")
-        require_memory(8 * len(bags) * n, f"{n} samples for each of {len(bags)} users")
-        out = np.empty((len(bags), n), np.int64)
-        key = secrets.randbits(63) if self._rng is None else int(self._rng.integers(2**63))
-        kernel, tables = (
-            (_draw_weighted, self._tables) if self._tables else (_draw_uniform, (self._num_items,))
+    def _seen_by(self, users: RawIds, items: range) -> Seen:
+        numbers = self._bag_numbers(users)
+        # Clipping gives NOBODY, which is -1, the first offset as both its start and its end.
+        starts = self._offsets.take(numbers, mode="clip")
+        seen = Seen(self._seen, starts, self._offsets.take(numbers + 1), self._weight_below)
+        if self._highest_seen >= items.stop:
+            end_bags_below(seen, items.stop)
+        return seen
+
+    def _require_unseen(self, users: RawIds, seen: Seen, items: range, needed: int) -> None:
+        drawable = int(self._positive.searchsorted(items.stop)) if self._tables else len(items)
+        which = " with a positive p" if self._tables else ""
+        lengths = seen.ends - seen.starts
+        if not len(lengths) or drawable - int(lengths.max()) >= needed:
+            return
+        if not drawable:
+            raise ValueError(f"there is nothing to draw, since no row{which} has an id; admit items first")
+        row = int(np.argmax(drawable - lengths < needed))
+        user = f"users[{row}] is user {np.asarray(users, object)[row]}"
+        if drawable == lengths[row]:
+            raise ValueError(f"{user}, who has seen every item{which}; leave that user out")
+        raise ValueError(
+            f"{user}, who has only {drawable - lengths[row]} unseen items{which}, too few for {needed} "
+            "distinct draws; lower n, or leave that user out"
         )
-        CPU.launch(
-            kernel, len(bags), key, bags, self._seen, self._offsets, *tables, out, work=16 * out.nbytes
-        )
-        return out
+
+    def _replace_repeats(self, draws: np.ndarray, seen: Seen, items: range, rng: np.random.Generator) -> None:
+        """Skipping the repeats among independent draws is the same as drawing without replacement."""
+        n = draws.shape[1]
+        rows = np.arange(len(draws))
+        part = draws
+        rounds = 0
+        while True:
+            counts = drop_repeats(part)
+            draws[rows] = part
+            short = counts < n
+            if not short.any():
+                return
+            rows = rows[short]
+            part = part[short]
+            counts = counts[short]
+            left_out = seen._replace(starts=seen.starts[rows], ends=seen.ends[rows])
+            rounds += 1
+            if rounds > _QUICK_ROUNDS:  # what these rows hold has most of the chance
+                left_out = self._together(left_out, part)
+            missing = n - counts
+            each = left_out._replace(
+                starts=left_out.starts.repeat(missing), ends=left_out.ends.repeat(missing)
+            )
+            fresh = draw(int(rng.integers(2**63)), each, items, self._chances, 1)
+            part[np.arange(n) >= counts[:, None]] = fresh[:, 0]
+
+    def _together(self, seen: Seen, draws: np.ndarray) -> Seen:
+        """Each bag joined with its row of `draws`."""
+        offsets = scan(CPU, seen.ends - seen.starts)
+        ids = copy_runs_on_cpu(seen.ids, seen.starts, offsets, int(offsets[-1]))
+        ids = np.insert(ids, offsets[1:].repeat(draws.shape[1]), draws.ravel())
+        offsets += draws.shape[1] * np.arange(len(offsets))
+        ids, offsets = _as_sets(ids, offsets, np.ones(len(ids), bool))
+        return Seen(ids, offsets[:-1], offsets[1:], weights_below(ids, offsets, self._chances))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if arguments := sampler_arguments(state):
+            NegativeSampler.__init__(self, **arguments)
+            state = {**state, **vars(self), "_rng": state["_rng"], "_process": ""}
+        super().__setstate__(state)
 
     def __repr__(self) -> str:
-        users = f", seen by {len(self._exhausted)} users" if self._by_user else ""
-        return f"NegativeSampler({self._num_items} items{users}, {'weighted' if self._tables else 'uniform'})"
+        users = f", seen by {len(self._offsets) - 1} users" if self._by_user else ""
+        items = len(self._rows) if self._id_map is None else self._id_map.num_ids
+        return f"NegativeSampler({items} items{users}, {'weighted' if self._tables else 'uniform'})"

@@ -6,45 +6,53 @@ running sums, a sum of nodes keeps its digits however much heavier the weights o
 
 import numpy as np
 
-from jagged.backend.devices import CPU
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import inline, item_kernel
-
-
-@item_kernel
-def _add_up(item: int, lane: int, lanes: int, tree: Array) -> None:
-    for node in range(len(tree) // 2 - 1, 0, -1):
-        tree[node] = tree[2 * node] + tree[2 * node + 1]
+from jagged.backend.kernels import inline
 
 
 def sum_tree(weights: np.ndarray) -> np.ndarray:
     tree = np.concatenate([np.zeros(len(weights)), weights])
-    CPU.launch(_add_up, 1, tree)
+    stop = len(weights)
+    while stop > 1:
+        first = (stop + 1) // 2  # the nodes from here to `stop` have their children ready
+        tree[first:stop] = tree[2 * first : 2 * stop : 2] + tree[2 * first + 1 : 2 * stop : 2]
+        stop = first
     return tree
 
 
 @inline
-def range_sum(tree: Array, start: int, end: int) -> float:
-    total, low, high = 0.0, start + len(tree) // 2, end + len(tree) // 2
+def range_sum(tree: Array, start: int, stop: int) -> float:
+    total = 0.0
+    low = start + (len(tree) >> 1)
+    high = stop + (len(tree) >> 1)
     while low < high:
+        # A node at either end counts if its parent would reach outside the range.
         total += (low & 1) * tree[np.uint64(low)] + (high & 1) * tree[np.uint64(high - 1)]
-        low, high = (low + 1) >> 1, high >> 1
+        low = (low + 1) >> 1
+        high >>= 1
     return total
 
 
 @inline
-def pick(tree: Array, start: int, end: int, fraction: float) -> int:
-    """The place that lies `fraction` of the way through the range's weight. Never one of weight 0."""
-    leaves, rest = len(tree) // 2, fraction * range_sum(tree, start, end)
-    node, low, high = leaves + start, leaves + start, leaves + end
+def pick(tree: Array, start: int, stop: int, rest: float) -> int:
+    """The place that has `rest` of the range's weight before it. It is never one of weight 0."""
+    leaves = len(tree) >> 1
+    node = low = leaves + start
+    high = leaves + stop
+    # Climb as `range_sum` does, until a node holds what is left.
     while low < high and rest >= 0:
-        for edge, covers in ((low, low & 1), (high - 1, high & 1)):
-            if covers and rest >= 0 and tree[edge] > 0:
-                node, rest = edge, rest - tree[edge]
-        low, high = (low + 1) >> 1, high >> 1
-    rest = max(rest + tree[node], 0.0)
+        if (low & 1) * tree[low] > 0:
+            node = low
+            rest -= tree[low]
+        if rest >= 0 and (high & 1) * tree[high - 1] > 0:
+            node = high - 1
+            rest -= tree[high - 1]
+        low = (low + 1) >> 1
+        high >>= 1
+    rest += tree[node]
     while node < leaves:
         node *= 2
-        if rest >= tree[node] and tree[node + 1] > 0:
-            node, rest = node + 1, rest - tree[node]
+        if tree[node + 1] > 0 and (rest >= tree[node] or tree[node] == 0):
+            rest -= tree[node]
+            node += 1
     return node - leaves

@@ -10,7 +10,9 @@ from jagged._arguments import INT64_MAX, as_array
 from jagged._columns.column import is_a
 from jagged.backend.devices import CPU, device_of
 
-NUMBERS, NAIVE, ZONED = "numbers", "datetimes without a time zone", "datetimes with a time zone"
+NUMBERS = "numbers"
+NAIVE = "datetimes without a time zone"
+ZONED = "datetimes with a time zone"
 DURATIONS = "durations"
 
 _NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
@@ -42,7 +44,8 @@ def _from_objects(items: list[Any], name: str) -> tuple[np.ndarray, bool]:
         if item is None or is_a(item, "pandas.api.typing", "NaTType", "NAType"):
             raise ValueError(f"{name} holds a missing time at position {position}")
     if all(isinstance(item, numbers.Real) and not isinstance(item, np.timedelta64) for item in items):
-        array, zoned = as_array(items, name), {False}
+        array = as_array(items, name)
+        zoned = {False}
         lost = [a for a, b in zip(items, array.tolist()) if isinstance(a, numbers.Integral) and int(a) != b]
     else:
         times, zones = zip(*(_from_object(item, name) for item in items))
@@ -70,21 +73,34 @@ def _to_numpy(data: Any, name: str) -> tuple[np.ndarray, bool]:
         return data.to_numpy(f"M8[{dtype.unit}]"), True  # type: ignore[union-attr]
     if is_a(dtype, "pandas", "ArrowDtype"):
         data = getattr(data, "array", data).__arrow_array__()
+    zone = None
     if is_a(data, "pyarrow", "Array", "ChunkedArray"):
         if is_a(data.type, "pyarrow", "DictionaryType"):
             data = data.cast(data.type.value_type)
         plain = getattr(data.type, "value_type", data.type)  # of a run-end encoding
-        array, zone = data.to_numpy(zero_copy_only=False), getattr(plain, "tz", None)
+        zone = getattr(plain, "tz", None)
+        array = data.to_numpy(zero_copy_only=False)
     elif is_a(data, "polars", "Series"):
-        array, zone = data.to_numpy(), getattr(dtype, "time_zone", None)
+        zone = getattr(dtype, "time_zone", None)
+        array = data.to_numpy()
     elif isinstance(data, list | tuple) and set(map(type, data)) not in ({int}, {float}, {str}):
-        array, zone = np.array(data, object), None
+        array = np.array(data, object)
     else:
-        array, zone = as_array(data.as_py() if is_a(data, "pyarrow", "Scalar") else data, name), None
+        array = as_array(data.as_py() if is_a(data, "pyarrow", "Scalar") else data, name)
     if array.dtype != object:
         return array, zone is not None
     times, zoned = _from_objects(array.ravel().tolist(), name)
     return times.reshape(array.shape), zoned
+
+
+def _require_exact(times: np.ndarray, name: str) -> None:
+    """Refuse floats that are too narrow to tell whole times apart: a sample could see its own event."""
+    coarse = times[np.isfinite(times) & (np.abs(times) >= 2.0 ** (np.finfo(times.dtype).nmant + 1))]
+    if len(coarse):
+        raise ValueError(
+            f"{name} holds {coarse[0]}, where {times.dtype} counts in steps of {abs(np.spacing(coarse[0]))}, "
+            "so it may have been rounded; read the times as integers, float64 or datetimes"
+        )
 
 
 def read_times(data: Any, name: str) -> Times:
@@ -98,6 +114,8 @@ def read_times(data: Any, name: str) -> Times:
         )
     if kind in "fMm" and (missing := np.isnan(array)).any():
         raise ValueError(f"{name} holds a missing time (NaN or NaT) at position {missing.argmax()}")
+    if kind == "f" and array.itemsize < 8:
+        _require_exact(array, name)
     if kind == "u" and array.size and int(array.max()) > INT64_MAX:
         raise ValueError(f"{name} holds {array.max()}, which is over the limit of {INT64_MAX}")
     if kind in "iuf":
@@ -115,11 +133,11 @@ def _saturated(whole: np.ndarray) -> np.ndarray:
     return np.where(whole < 2.0**63, np.clip(whole, -(2.0**63), 2.0**63 - 1024).astype(np.int64), INT64_MAX)
 
 
-def rounded_up(before: Times, log: Times) -> np.ndarray:
+def rounded_up(before: Times, log: Times, name: str) -> np.ndarray:
     """`before` in the dtype and unit of `log`. Rounded up, it has the same times before it."""
     ticks = before.ticks
     if before.kind != log.kind and ticks.size and log.ticks.size:
-        raise TypeError(f"before holds {before.kind}, but the log's times are {log.kind}")
+        raise TypeError(f"{name} holds {before.kind}, but the log's times are {log.kind}")
     if ticks.dtype.kind == "f":
         return ticks if log.ticks.dtype.kind == "f" else _saturated(np.ceil(ticks))
     if log.ticks.dtype.kind == "f":

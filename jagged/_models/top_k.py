@@ -15,7 +15,7 @@ from numba import types
 from jagged._arguments import ArrayLike, as_numbers, checked_integer, place, shared_device
 from jagged._containers.jagged_tensor import JaggedTensor
 from jagged._models.bags_of_ids import holds, ids_and_offsets
-from jagged._models.columns import warn_if_reordered
+from jagged._models.columns import require_item_order
 from jagged._ops.lanes import max_over
 from jagged._ops.layout import span
 from jagged._ops.segments import segment_repeat
@@ -188,7 +188,7 @@ def top_k(
     lifts = None if bias is None else _real_array(bias, "bias", 1, device)
     if lifts is not None and len(lifts) != num_items:
         raise ValueError(f"bias has {len(lifts)} entries, but there are {num_items} items")
-    warn_if_reordered(bias, "bias")
+    require_item_order(bias, "bias")
     excluded = _excluded_keys(exclude, count, num_items, device)
 
     height = max(1, min(count, _QUERIES[device.name], _BLOCK[device.name] // dim))

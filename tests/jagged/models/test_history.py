@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jagged_support import assert_holds, seeds
+from support import ROOT
 
 from jagged import History, reference
 
@@ -17,18 +18,22 @@ OWNERS = [
     np.array([-(2**63), -5, 0, 7, 10**12, 2**63 - 1]),
     np.array([0, 9, 2**63, 2**64 - 1], np.uint64),
     np.array([2**64 - 3, 2**64 - 2, 2**64 - 1], np.uint64),
+    np.arange(250, 256).astype(np.uint8),
+    np.array([5, 6, None, 9], object),
+    np.array(["ann", None, "bob", "zoë", "7"], object),
+    np.array([b"\xff", b"a", None], object),
 ]
 DAYS = [datetime.datetime(2011, 11, day, 12) for day in (3, 1, 2)]
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
     seeds,
     st.sampled_from(OWNERS),
     st.sampled_from([0, 1, 5, 200]),
     st.sampled_from([None, np.int32, np.float32]),
     st.none() | st.integers(0, 5),
-    st.booleans(),
+    st.tuples(st.booleans(), st.booleans()),
 )
 def test_histories_match_the_reference(threads, seed, pool, count, time_dtype, max_length, cut):
     rng = np.random.default_rng(seed)
@@ -36,11 +41,35 @@ def test_histories_match_the_reference(threads, seed, pool, count, time_dtype, m
     owners, values = rng.choice(np.delete(pool, seed % len(pool)), count), rng.permutation(count) + 1
     times = None if time_dtype is None else rng.integers(-5, 20, count).astype(time_dtype)
     asked = rng.choice(pool, rng.choice([0, 3, 140]))
-    before = rng.integers(-12, 44, len(asked)) / 2 if cut else None
+    latest = 2 * count + 1 if times is None else 44
+    before, since = (rng.integers(-12, latest, len(asked)) / 2 if given else None for given in cut)
     log = History(owners, values, times, weights=values / 2)
     times = np.arange(count) if times is None else times
-    expected = reference.history(owners, values, times, asked, before, max_length)
-    assert_holds(log(asked, before=before, max_length=max_length), expected)
+    expected = reference.history(owners, values, times, asked, before, max_length, since)
+    assert_holds(log(asked, since=since, before=before, max_length=max_length), expected)
+    events = rng.permutation(count)[:140]
+    expected = reference.preceding(owners, values, times, events, max_length)
+    assert_holds(log.preceding(events, max_length=max_length), expected)
+
+
+def test_guests_belong_to_nobody():
+    log = History(["ann", None, "", "bob", None], [11, 12, 13, 14, 15])
+    assert log(["ann", "stranger", None, ""]).to_lists() == [[11], [], [], []]
+    assert log.preceding([2, 4]).to_lists() == [[], []]
+    assert History(pd.Series([0, None, 0]), [1, 2, 3])([0, np.nan]).to_lists() == [[1, 3], []]
+    assert History([None], [1])(["ann", None]).to_lists() == [[], []]
+
+
+def test_released_pickles_open():
+    def opened(name):
+        return pickle.loads((ROOT / "tests" / "data" / "pickles-0.2.0" / f"{name}.pickle").read_bytes())
+
+    bags = opened("history")([5, 6, 7, 5], before=[99, 99, 99, 30])
+    assert bags.to_lists() == [[3, 4, 1], [], [2], [3, 4]] and bags.weights().tolist()[:3] == [2, 3, 0.5]
+    assert opened("untimed_history")([2, 0, -1], since=1).to_lists() == [[9], [8], []]
+    assert opened("dated_history")([0], before=np.datetime64("2020-01-02")).to_lists() == [[2]]
+    with pytest.raises(ValueError, match="build it again"):
+        opened("history").preceding([0])
 
 
 def test_a_long_history_of_equal_times_keeps_the_order_of_the_log():
@@ -99,8 +128,11 @@ def test_columns_of_any_library(column):
     for missing in ([1, None], [DAYS[0], None]):
         with pytest.raises(ValueError, match="times holds a missing time"):
             History([8, 8], [1, 2], column(missing))
-    with pytest.raises(ValueError, match="owners has a missing value at position 1"):
-        History(column([8, None]), [1, 2])
+    assert History(column([8, None]), [1, 2])(column([None, 8])).to_lists() == [[], [1]]
+    assert History(column(["a", None]), [1, 2])(column([None, "a"])).to_lists() == [[], [1]]
+    for name in ("values", "weights"):
+        with pytest.raises(ValueError, match=f"{name} has a missing value at position 1"):
+            History([8, 8], **{"values": [1, 2], name: column([1, None])})
 
 
 @pytest.mark.parametrize(
@@ -135,11 +167,11 @@ def test_a_list_may_mix_types_of_time():
     assert History([1] * 3, [5, 6, 7], times)([1]).to_lists() == [[7, 6, 5]]
 
 
-def test_series_in_different_orders_are_told():
+def test_series_in_different_orders_are_refused():
     owners, other = pd.Series([1, 2]), pd.Series([5, 6], [1, 0])
-    with pytest.warns(UserWarning, match="values has another index than owners"):
+    with pytest.raises(ValueError, match="values has another index than owners"):
         History(owners, other)
-    with pytest.warns(UserWarning, match="before has another index than owners"):
+    with pytest.raises(ValueError, match="before has another index than owners"):
         LOG(owners, before=other)
 
 
@@ -149,7 +181,17 @@ def test_series_in_different_orders_are_told():
         ("values has 1 entries, but owners has 2", lambda: History([1, 1], [5])),
         ("weights has 1 entries", lambda: History([1, 1], [5, 6], weights=[1])),
         (r"times has shape \(1,\)", lambda: History([1, 1], [5, 6], [0])),
-        ("owners holds text", lambda: History(["a"], [5])),
+        ("owners holds text.*are integers", lambda: LOG(["1"])),
+        ("owners holds integers.*are text", lambda: History(["1"], [5])([1])),
+        ("values has a missing value at position 1", lambda: History([1, 1], [[1, 2], [3, np.nan]])),
+        ("times holds.*float32 counts in steps of 128", lambda: History([1], [5], np.float32([1.6e9]))),
+        ("since holds.*float32", lambda: History([1], [5], [7])([1], since=np.float32(1.6e9))),
+        ("times holds.*float16", lambda: History([1], [5], np.float16([2050]))),
+        ("before holds 1600000000, but this history has no times", lambda: LOG([1], before=1_600_000_000)),
+        ("since holds 3, but this history has no times", lambda: LOG([1, 1], since=[2, 3])),
+        (r"events\[1\] is 2, but the log has 2", lambda: LOG.preceding([1, 2])),
+        (r"events\[0\] is -1", lambda: LOG.preceding([-1])),
+        ("events must be positions", lambda: LOG.preceding(np.array([True, False]))),
         ("owners holds 1.5", lambda: History([1.5], [5])),
         ("values holds text", lambda: History([1], pd.Series(["a"]))),
         ("times must be numbers or datetimes.*parse text", lambda: History([1], [5], ["2011-11-01"])),
@@ -172,5 +214,5 @@ def test_series_in_different_orders_are_told():
     ],
 )
 def test_errors_name_the_argument(message, call):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, IndexError), match=message):
         call()
