@@ -34,7 +34,7 @@ _MOVED = {
     "optim._sgd": {"SGD": "optim:SGD"},
     "optim._state": {"State": "optim:State", "StateKind": "optim:StateKind"},
     "tbe._bags": {"EmbeddingBagCollection": "tbe:EmbeddingBagCollection"},
-    "tbe._bounds": {"Bounds": "tbe._engine.bounds:Bounds"},
+    "tbe._bounds": {"Bounds": "jagged.pickling:_OldBounds"},
     "tbe._collection": {"Settings": "tbe._tables.store:Settings"},
     "tbe._gradients": {"Gradients": "tbe:Gradients"},
     "tbe._quantized.collections": {
@@ -46,6 +46,11 @@ _MOVED = {
     "tbe._store": {"Store": "tbe._tables.store:Store"},
     "tbe._table": {"Table": "tbe:Table"},
 }
+
+
+class _OldBounds:
+    def __init__(self, mode: str) -> None:
+        self._skipped = 0
 
 
 class _MovedModule(ModuleType):

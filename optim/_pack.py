@@ -7,10 +7,10 @@ import numpy as np
 
 from jagged.backend import rows
 from jagged.backend.devices import Device
-from jagged.backend.dtypes import FLOAT32, Array
+from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, item_kernel
-from jagged.backend.runtime.commit import Commit
+from jagged.backend.runtime.device import Launch
 from optim._compiler import fusion
 from optim._compiler.fusion import RowStep
 from optim._compiler.tracing import Program, TracedRule
@@ -66,11 +66,10 @@ class Pack:
                 kernel = _kernel(how, Dense.on(device.name, "float32", 4))
                 self._launches.append((kernel, len(places), where, how.shape.lanes))
 
-    def step(self, commit: Commit, rule: TracedRule, t: int, gradients: Sequence[Array]) -> None:
-        """Add a step to `commit`. The gradients are copied, so they may view the arrays."""
-        device = self.device
-        values = device.xp.concatenate(gradients, axis=None, dtype=FLOAT32)
-        commit.kept.append(values)
-        arguments = device.address(values), t, rule.numbers
-        for kernel, count, where, lanes in self._launches:
-            device.launch(kernel, count, *where, *arguments, lanes=lanes, commit=commit)
+    def prepare(self, rule: TracedRule, t: int, values: Array) -> list[Launch]:
+        """Compile a step. `values` is the float32 gradients end to end; the caller keeps it alive."""
+        arguments = self.device.address(values), t, rule.numbers
+        return [
+            self.device.prepare(kernel, count, *where, *arguments, lanes=lanes)
+            for kernel, count, where, lanes in self._launches
+        ]

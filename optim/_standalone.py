@@ -10,7 +10,8 @@ import numpy as np
 from jagged._arguments import ArrayLike, as_array
 from jagged.backend.devices import CPU, common_device, device_of
 from jagged.backend.dtypes import FLOAT32, MAX_DIM, ROW_ITEMSIZES, Array, is_real, is_row_dtype
-from jagged.backend.runtime.commit import Commit
+from jagged.backend.runtime.device import Launch
+from jagged.backend.runtime.signals import signals_held
 from optim._compiler.state import State, StateKind, zero_state
 from optim._compiler.tracing import HasRule, is_built_in, trace
 from optim._pack import MAX_ELEMENTS, Pack
@@ -157,35 +158,33 @@ def _named(params: Mapping[str, Array], state: State, grads: Mapping[str, Gradie
     return [(f"params[{key!r}]", params[key], state[key], gradient) for key, gradient in grads.items()]
 
 
-def _add_packed_step(
-    commit: Commit, optimizer: HasRule, params: Mapping[str, Array], state: State, grads: Mapping[str, Array]
-) -> bool:
-    """Step small float32 arrays together, if their rule allows it; and say whether it did."""
+def _packed_step(
+    optimizer: HasRule, params: Mapping[str, Array], state: State, grads: Mapping[str, Array]
+) -> list[Launch]:
+    """Compile one step of many small float32 arrays, or nothing if they or their rule do not allow it."""
     if not is_built_in(optimizer) or not (facts := _step_facts(params, state, grads)):
-        return False
+        return []
     t, layout, known = state.step + 1, optimizer.state, state._prepared
     if not (rule := trace(optimizer, t, _FLAT_DIM)).program.is_element_wise:
-        return False
+        return []
     facts += layout
     if not (isinstance(known, _Packed) and known.facts == facts and known.pack.program == rule.program):
         weights = [params[key] for key in grads]
         devices, dtypes = set(map(device_of, weights)), {weight.dtype for weight in weights}
         if len(devices) > 1 or dtypes != {FLOAT32} or sum(weight.size for weight in weights) > MAX_ELEMENTS:
-            return False
+            return []
         arrays, _ = _check_all(optimizer, state, _named(params, state, grads))
         pack = Pack(devices.pop(), [checked.arrays for checked in arrays.values()], rule.program)
         known = state._prepared = _Packed(facts, arrays, pack)
-    for key in grads:
-        commit.add(setattr, state[key], "step", t)
-    known.pack.step(commit, rule, t, list(grads.values()))
-    return True
+    values = known.pack.device.xp.concatenate(list(grads.values()), axis=None, dtype=FLOAT32)
+    return [*known.pack.prepare(rule, t, values), lambda keep_alive=values: None]  # type: ignore[misc]
 
 
-def _add_steps(commit: Commit, optimizer: HasRule, state: State, parts: list[Part]) -> None:
+def _separate_steps(optimizer: HasRule, state: State, parts: list[Part]) -> list[Launch]:
+    launches = []
     arrays, written = _check_all(optimizer, state, parts)
     for name, weight, own, gradient in parts:
         checked, t = arrays[name], own.step + 1
-        commit.add(setattr, own, "step", t)
         if isinstance(gradient, SparseGradient):
             if weight.ndim != 2:
                 raise ValueError(f"{name} must be (rows, dim) to take a SparseGradient, got {weight.shape}")
@@ -196,7 +195,9 @@ def _add_steps(commit: Commit, optimizer: HasRule, state: State, parts: list[Par
         if weight.size:
             rule = trace(optimizer, t, checked.dim)
             dim = checked.flat_dim if ids is None and rule.program.is_element_wise else checked.dim
-            checked.target(dim, name).step(commit, rule, t, ids, written.apart(checked.device, values))
+            values = written.apart(checked.device, values)
+            launches.append(checked.target(dim, name).prepare(rule, t, ids, values))
+    return launches
 
 
 def _check_keys(params: Mapping[str, Array], state: object, grads: object) -> None:
@@ -212,12 +213,16 @@ def apply(optimizer: HasRule, params: Params, state: State, grads: Gradient | Ma
     if isinstance(params, Mapping):
         _check_keys(params, state, grads)
     _check_state(state)
-    with state._lock():
-        commit = Commit()
+    with state._lock:
         if isinstance(params, Mapping):
-            commit.add(setattr, state, "step", state.step + 1)
-            if not _add_packed_step(commit, optimizer, params, state, grads):  # type: ignore[arg-type]
-                _add_steps(commit, optimizer, state, _named(params, state, grads))  # type: ignore[arg-type]
+            stepped = [state, *(state[key] for key in grads)]  # type: ignore[union-attr]
+            launches = _packed_step(optimizer, params, state, grads)  # type: ignore[arg-type]
+            launches = launches or _separate_steps(optimizer, state, _named(params, state, grads))  # type: ignore[arg-type]
         else:
-            _add_steps(commit, optimizer, state, [("weight", params, state, grads)])  # type: ignore[list-item]
-        commit.run()
+            stepped = [state]
+            launches = _separate_steps(optimizer, state, [("weight", params, state, grads)])  # type: ignore[list-item]
+        with signals_held():
+            for launch in launches:
+                launch()
+            for own in stepped:
+                own.step += 1

@@ -12,7 +12,7 @@ from jagged.backend.devices import Device, device_of
 from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, item_kernel
-from jagged.backend.runtime.commit import Commit
+from jagged.backend.runtime.device import Launch
 from optim._compiler import fusion
 from optim._compiler.fusion import ROWS, RowStep
 from optim._compiler.tracing import TracedRule
@@ -77,8 +77,8 @@ class Target:
         self._stochastic, self._no_ids = stochastic, self.device.xp.empty(0, np.int64)
         self._last: tuple[object, ItemKernel, int] | None = None  # a variant, its kernel and its lanes
 
-    def step(self, commit: Commit, rule: TracedRule, t: int, ids: Array | None, gradients: Array) -> None:
-        """Add to `commit` a step of the distinct rows `ids`, or of every row. `gradients` is float32."""
+    def prepare(self, rule: TracedRule, t: int, ids: Array | None, gradients: Array) -> Launch:
+        """Compile a step of the distinct rows `ids`, or of every row. `gradients` is float32."""
         device, last, address = self.device, self._last, self.device.address(gradients)
         assert gradients.dtype == FLOAT32
         variant = rule.program, address % 16, ids is None
@@ -86,7 +86,8 @@ class Target:
             how = fusion.row_step(device, [self.weights], self.state, self._stochastic, rule.program)
             source = Dense.on(device.name, "float32", 4 * how.shape.dim, address)
             last = self._last = variant, _kernel(how, source, ids is None), how.shape.lanes
-        commit.kept.append(gradients)
         count, ids = (len(self.weights), self._no_ids) if ids is None else (len(ids), ids)
         arguments = (ids, address, self._table, t, rule.numbers)
-        device.launch(last[1], count, *arguments, lanes=last[2], work=3 * gradients.nbytes, commit=commit)
+        launch = device.prepare(last[1], count, *arguments, lanes=last[2], work=3 * gradients.nbytes)
+        # The kernel has only the address of the gradients, so the launch must keep them alive.
+        return lambda keep_alive=gradients: launch()  # type: ignore[misc]

@@ -14,7 +14,7 @@ PARTS = """
     jagged.pickling jagged.backend jagged._arguments jagged._storage jagged._ops jagged._columns
     jagged._ids jagged._containers jagged._models jagged.reference jagged optim._compiler
     optim._sparse_gradient optim._step optim._pack optim._standalone optim._optimizer optim.rowmath
-    optim._rules optim._losses optim._explain optim tbe._tables tbe.cpu tbe.cuda tbe._engine tbe._checkpoint
+    optim._rules optim._losses optim._explain optim tbe._tables tbe.cpu tbe.cuda tbe._calls tbe._checkpoint
     tbe._collections tbe tbe.distributed tbe.torch tbe.reference tbe.demo
 """
 FILES = {

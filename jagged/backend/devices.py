@@ -163,18 +163,17 @@ def move(array: Array, device: Device) -> Array:
 def count_device_calls() -> Iterator[DeviceCounts]:
     """Count `launches`, `uploads` and `reads`, of all threads and GPUs, while the block runs.
 
-    A loop with no reads never waits for the GPU. Your own, such as `float(loss)` or `x.get()`, count
-    too, but not the waits inside CuPy's `nonzero`, `unique` and boolean masks. It works in the simulator.
+    A loop with no reads never makes the library wait for the GPU. Your own waits, such as `float(loss)` or
+    `x.get()`, count only in the simulator.
 
     >>> with count_device_calls() as counts:
     ...     pass
     >>> counts
     DeviceCounts(launches=0, uploads=0, reads=0)
     """
-    counts, cupy = DeviceCounts(), sys.modules.get("cupy")
-    with gpu.counting_users_reads(cupy.ndarray) if cupy and not counters else contextlib.nullcontext():
-        counters.append(counts)
-        try:
-            yield counts
-        finally:
-            counters.remove(counts)
+    counts = DeviceCounts()
+    counters.append(counts)
+    try:
+        yield counts
+    finally:
+        counters.remove(counts)

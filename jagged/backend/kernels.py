@@ -8,25 +8,27 @@ Most kernels are written once for both devices, as the work on one item:
 
     device.launch(double, len(out), source, out)
 
-On CUDA, `lanes` threads share an item and split its inner loop with `range(lane, n, lanes)`.
+`@item_kernel` stands for `@njit` on the CPU and for `@cuda.jit` on a GPU, each around a loop over the
+items. On CUDA, `lanes` threads share an item and split its inner loop with `range(lane, n, lanes)`.
 On the CPU `lane` is 0 and `lanes` is 1. The simulator runs the function as Python, where int32
 arithmetic does not widen, so kernels wrap what they load in `int()` before computing with it.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import TypeVar
 
 from numba.extending import register_jitable
 
 from jagged.backend.compiler.cache import DiskCache, fingerprint
-from jagged.backend.compiler.numba_internals import KERNEL_OPTIONS, cached_njit, entry_point
+from jagged.backend.compiler.numba_internals import KERNEL_OPTIONS, cached_njit
 from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.dtypes import Array
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
 WARP = 32
+_CHUNKS_PER_THREAD = 16  # so that a thread that falls behind can be helped
 
 
 def inline(function: Function) -> Function:
@@ -42,24 +44,6 @@ def cpu_kernel(function: Function, name: str | None = None) -> Function:
     """Compile `function` on first call, without the GIL, through the disk cache."""
     function.__qualname__ = f"{name or function.__name__}_{fingerprint(function)}"
     return cached_njit(function, DiskCache(function.__qualname__))
-
-
-class DirectKernel:
-    """A CPU kernel for small jobs, where Numba takes longer to type the arguments than the kernel runs.
-
-    The caller names a `variant` instead, which must differ whenever the arguments' types do.
-    """
-
-    def __init__(self, function: Callable[..., object]) -> None:
-        self._kernel = cpu_kernel(function)
-        self._variants: dict[Hashable, Callable[..., object]] = {}
-
-    def call(self, variant: Hashable, *arguments: object) -> tuple[Callable[..., object], tuple[object, ...]]:
-        """A call for `threads.run`, already compiled."""
-        compiled = self._variants.get(variant)
-        if compiled is None:
-            compiled = self._variants[variant] = entry_point(self._kernel, (0, 1, *arguments))
-        return compiled, arguments
 
 
 @inline
@@ -87,9 +71,10 @@ class ItemKernel:
         body = self.body
 
         def each_item(
-            thread: int, threads: int, claims: Array, items: int, chunk: int, arguments: tuple[object, ...]
+            thread: int, threads: int, claims: Array, items: int, arguments: tuple[object, ...]
         ) -> None:
-            first = atomic_add(claims, 0, 1) * chunk if threads else items
+            chunk = items if threads == 1 else max(1, items // (_CHUNKS_PER_THREAD * threads))
+            first = atomic_add(claims, 0, 1) * chunk
             while first < items:
                 # Once LLVM knows that no item is negative, it drops the code for wraparound.
                 for item in range(max(first, 0), min(first + chunk, items)):
@@ -105,7 +90,8 @@ class ItemKernel:
         global cuda
         from numba import cuda
 
-        body, shift = self.body, lanes.bit_length() - 1
+        body = self.body
+        shift = lanes.bit_length() - 1
 
         def each_item(items: int, arguments: tuple[object, ...]) -> None:
             thread = cuda.grid(1)  # type: ignore[name-defined]

@@ -2,13 +2,14 @@
 
 import enum
 import pkgutil
+import threading
 from collections.abc import Mapping
 from typing import Any
 
 from jagged._containers.printing import abridged
 from jagged.backend.devices import Device
 from jagged.backend.dtypes import FLOAT32, Array
-from jagged.backend.runtime.locks import WriteLock
+from jagged.backend.runtime.locks import fork_safe_lock
 from jagged.pickling import PickledByName
 
 
@@ -39,9 +40,9 @@ class State(PickledByName, dict[str, Any]):
     _device: Device | None = None  # the CPU if the last step ran there, which saves searching for a GPU
 
     @property
-    def _lock(self) -> WriteLock:
+    def _lock(self) -> "threading.RLock":
         """Steps take turns, and a fork waits for them."""
-        return vars(self).get("_lock") or vars(self).setdefault("_lock", WriteLock())
+        return vars(self).get("_lock") or vars(self).setdefault("_lock", fork_safe_lock())
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}

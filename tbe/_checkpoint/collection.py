@@ -24,10 +24,10 @@ from tbe._checkpoint.description import (
     state_name,
     weight_name,
 )
-from tbe._tables.encoders import require_fit
+from tbe._tables.encoders import require_room
 from tbe._tables.initial import starts_at_zero
 from tbe._tables.quantized import Quantized
-from tbe._tables.store import Contents, Store
+from tbe._tables.store import Contents, Store, by_name
 from tbe._tables.table import Table
 
 _FORMAT, _VERSION = "jagged-tbe collection", 2
@@ -52,9 +52,14 @@ def _own_tensors(arrays: Mapping[str, ArrayLike] | None) -> dict[str, Array]:
 
 
 def save(contents: Contents, path: FilePath, arrays: Mapping[str, ArrayLike] | None = None) -> None:
-    stores, tensors = contents.stores, _own_tensors(arrays)
+    stores, tensors = list(contents.stores.values()), _own_tensors(arrays)
     tables, optimizers = [s.table for s in stores], [s.optimizer for s in stores]
-    description = describe(Description(tables, optimizers, contents.settings, contents.step, contents.lags))
+    lags = {
+        n: contents.step - taken
+        for n, taken in contents.steps_by_table.items()
+        if taken != contents.step and contents.stores[n].optimizer is not None
+    }
+    description = describe(Description(tables, optimizers, contents.settings, contents.step, lags))
     facts, numbers = (contents.pooled, stores[0].packed is not None), dict[int, int]()
     description["encoders"] = []
     description["kind"] = next(kind for kind in _KINDS if _KINDS[kind] == facts)
@@ -122,7 +127,7 @@ def read(path: FilePath, home: Device, mmap_mode: str | None, classes: Sequence[
         encoders = [numbered(distinct, record.get("encoder"), "encoder") for record in records]
         for table, encoder in zip(tables, encoders):
             if encoder is not None:
-                require_fit(table, encoder)
+                require_room(table, encoder)
 
         def tensor(table: Table, name: str) -> Array:
             return (
@@ -138,7 +143,7 @@ def read(path: FilePath, home: Device, mmap_mode: str | None, classes: Sequence[
                 {key: tensor(table, names[key]) for key in names},
             )
             stores.append(Store(table, weights, optimizer, state, packed, encoder=encoder))
-    return Contents(stores, pooled, settings, step, lags)
+    return Contents(by_name(stores), pooled, settings, step, {name: step - lag for name, lag in lags.items()})
 
 
 def read_arrays(path: FilePath) -> dict[str, np.ndarray]:

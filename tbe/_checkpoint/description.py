@@ -50,6 +50,7 @@ def describe(description: Description) -> Json:
     tables = [
         {
             **{field: getattr(table, field) for field in _TABLE_FIELDS},
+            "pooling": table.pooling if isinstance(table.pooling, str) else "sum",
             "poolings": [table.pooling_of(feature) for feature in table.features],
             "init": table.init if isinstance(table.init, str) else "uniform",
             "init_scale": table.init_scale,

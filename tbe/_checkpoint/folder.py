@@ -316,7 +316,11 @@ def load_whole(folder: FilePath, device: Device, classes: Sequence[type[Optimize
             require_memory(checkpoint.occupied_bytes, f"loading {folder} into one process")
         whole = {t.name: Shard(0, range(t.num_embeddings), range(t.embedding_dim)) for t in tables}
         return Contents(
-            list(device.call(checkpoint.read, whole, device).values()), True, settings, step, lags
+            device.call(checkpoint.read, whole, device),
+            True,
+            settings,
+            step,
+            {name: step - lag for name, lag in lags.items()},
         )
 
     return retrying(load)

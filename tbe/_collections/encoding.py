@@ -1,30 +1,29 @@
 """From raw ids to a batch of rows, and the admissions that change maps and tables together."""
 
+from __future__ import annotations
+
 import functools
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, cast
 
 import numpy as np
 
 from jagged import Encoder, IdMap, KeyedJaggedTensor
 from jagged._columns.frames import frame_columns
-from jagged._containers.view import as_batch
-from jagged._ids.id_map import ADMITTING, prepare_admission
+from jagged._containers.keyed_jagged_tensor import as_batch
+from jagged._containers.marks import mark_of_encoder
+from jagged._ids.id_map import ADMITTING, Admission, prepare_admission
 from jagged._ids.raw import RawIds, read_ids
-from jagged.backend.caller import warn
-from jagged.backend.devices import CPU
-from jagged.backend.runtime.commit import Commit
-from tbe._engine.editing import reset_rows
-from tbe._engine.engine import Engine, Snapshot
+from jagged.backend.devices import CPU, follows_data
+from jagged.backend.runtime.signals import signals_held
+from tbe._calls.batch import require_current_rows
+from tbe._collections.base import Tables, takes_turns
+from tbe._tables.editing import prepare_reset
 from tbe._tables.encoders import encoders_by_feature
 from tbe._tables.schema import listed
 from tbe._tables.store import Store
 
 Weights = Mapping[str, object]
 Coders = Mapping[str, Callable[[RawIds], np.ndarray]]  # by feature
-
-_with_id_maps: "weakref.WeakSet[Encoding]" = weakref.WeakSet()  # ADMITTING guards it
 
 
 def _columns(frame: object, features: list[str]) -> dict[str, object]:
@@ -54,22 +53,34 @@ def _from_batch(
     places = _columns({key: place for place, key in enumerate(batch.keys())}, features)
     batch = as_batch(batch).to(CPU).permute(np.array([*places.values()]))
     batch = batch.with_weights(weights) if weights else batch  # type: ignore[arg-type]
-    raw, starts = batch.values(), batch.offset_per_key()
+    raw = batch.values()
     if raw.size and raw.dtype.kind not in "iu":
         raise TypeError(f"the ids of {listed(features)} must be integers, but the batch holds {raw.dtype}")
     rows = raw.astype(np.int64)
+    marks = dict(batch._marks)
+    starts = batch.offset_per_key()
     for feature, start, stop in zip(features, starts, starts[1:]):
-        if feature in coders and start < stop:
-            try:
+        if feature not in coders:
+            continue
+        if feature in marks:
+            raise ValueError(
+                f"feature {feature!r} has been encoded already; use the batch as it is, "
+                f"or pass rows=[{feature!r}] to encode only the others"
+            )
+        marks[feature] = mark_of_encoder(coders[feature])
+        try:
+            if start < stop:
                 rows[start:stop] = coders[feature](raw[start:stop])
-            except TypeError as error:
-                raise TypeError(f"while encoding feature {feature!r}: {error}") from None
-    strides = batch.stride_per_key() if batch.variable_stride_per_key() else None
-    layout = {"stride_per_key": strides, "inverse_indices": batch.inverse_indices_or_none()}
-    return KeyedJaggedTensor(features, rows, batch.weights_or_none(), offsets=batch.offsets(), **layout)  # type: ignore[arg-type]
+        except TypeError as error:
+            raise TypeError(f"while encoding feature {feature!r}: {error}") from None
+    batch = batch._holding(batch._arrays()._replace(values=rows))
+    batch._marks = marks
+    return batch
 
 
-def _read(data: object, features: list[str], coders: Coders, weights: Weights | None) -> KeyedJaggedTensor:
+def read_batch(
+    data: object, features: list[str], coders: Coders, weights: Weights | None
+) -> KeyedJaggedTensor:
     if isinstance(data, KeyedJaggedTensor):
         return _from_batch(data, features, coders, weights)
     try:
@@ -80,81 +91,101 @@ def _read(data: object, features: list[str], coders: Coders, weights: Weights | 
         raise
 
 
-def _counted(admit: bool | Iterable[str], features: list[str]) -> set[str]:
-    if admit is None or isinstance(admit, bool | np.bool_):
-        return set(features if admit else ())
-    if isinstance(admit, str) or not isinstance(admit, Iterable):
-        raise TypeError(f"admit must be a bool or a list of features, got {admit!r}")
-    names, known = list(admit), set(features)
+def _chosen(choice: bool | Iterable[str], features: list[str], argument: str) -> set[str]:
+    """The features that `admit` or `rows` names."""
+    if choice is None or isinstance(choice, bool | np.bool_):
+        return set(features if choice else ())
+    if isinstance(choice, str) or not isinstance(choice, Iterable):
+        raise TypeError(f"{argument} must be a bool or a list of features, got {choice!r}")
+    names = list(choice)
+    known = set(features) if names else set()
     if unknown := [name for name in names if not isinstance(name, str) or name not in known]:
-        raise KeyError(f"admit names {listed(unknown)}, but the features to encode are {listed(features)}")
+        raise KeyError(
+            f"{argument} names {listed(unknown)}, but the features to encode are {listed(features)}"
+        )
     return set(names)
+
+
+def encode(
+    data: object,
+    features: list[str],
+    encoders: Mapping[str, Encoder],
+    rows: bool | Iterable[str],
+    weights: Weights | None,
+    stand_ins: Coders | None = None,
+) -> KeyedJaggedTensor:
+    """Read `features` into a batch of marked rows. `stand_ins` are called in place of some encoders."""
+    given_as_rows = _chosen(rows, features, "rows")
+    coders = {**encoders, **stand_ins} if stand_ins else encoders
+    if not given_as_rows:
+        return read_batch(data, features, coders, weights)
+    batch = read_batch(data, features, {f: c for f, c in coders.items() if f not in given_as_rows}, weights)
+    # Rows that have a mark already keep it, so that they can still be told to be stale.
+    batch._marks = {f: encoders[f]._mark() for f in given_as_rows if f in encoders} | dict(batch._marks)
+    return batch
 
 
 def _set_aside(raw: dict[str, RawIds], feature: str, ids: Sequence[object]) -> np.ndarray:
     """An encoder that keeps the ids for later, and gives stand-ins for their rows."""
-    raw[feature] = read_ids(ids).values  # refused now, what is no id is reported with its sample
+    raw[feature] = read_ids(ids).values  # What is no id is refused now, while its sample can be named.
     return np.arange(len(ids))
 
 
-class _Pending(NamedTuple):
-    """A feature whose rows wait for an admission."""
+class Encodes(Tables):
+    @follows_data
+    def encode(
+        self,
+        data: object,
+        *,
+        features: Iterable[str] | None = None,
+        rows: bool | Iterable[str] = (),
+        admit: bool | Iterable[str] = False,
+        weights: Mapping[str, object] | None = None,
+    ) -> KeyedJaggedTensor:
+        """A host batch of rows, from what `KeyedJaggedTensor.from_frame` takes or a batch of raw integers.
 
-    label: str
-    ids: RawIds
-    counts: bool
-    rows: np.ndarray  # its part of the batch's values
+        It reads `features`, by default all that the tables need, and `weights` as `from_frame` does. Other
+        columns are ignored. A batch keeps its weights and shared bags, and a shared bag's ids count once.
 
+        `rows` is True, or the features that hold rows already, such as sampled negatives.
 
-class Encoding:
-    """A collection's encoders at work. It notices rows that changed owner without being reset."""
+        `admit` is True, or the features whose ids an `IdMap` counts; leave out a history, which repeats its
+        events. No id that is read is evicted. A row that gets a new owner is reset in every table of that
+        map, and an earlier batch that holds such a row is refused from then on.
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._known: tuple[object, dict[str, Encoder], dict[str, str]] = (None, {}, {})
-        self._evictions: dict[str, tuple[IdMap, int]] = {}  # by table: those that its rows have followed
-        for store in engine.now.stores.values():
-            self.catch_up(store)
+        >>> from jagged import IdMap
+        >>> from tbe import EmbeddingBagCollection, Table
+        >>> bags = EmbeddingBagCollection([Table("user", 100, 8)], encoders={"user": IdMap(100)})
+        >>> bags.encode({"user": ["ann", "bob", "ann"]}, admit=True).to_lists()
+        {'user': [[1], [2], [1]]}
+        >>> bags.encode({"user": ["bob", "cy"]}).to_lists()
+        {'user': [[2], [0]]}
+        """
+        if admit is not False:
+            return self._encode_and_admit(data, features, rows, admit, weights)
+        names, encoders, weights = self._to_encode(features, weights)
+        return encode(data, names, encoders, rows, weights)
 
-    def catch_up(self, store: Store) -> None:
-        """Take a table's rows to be right for its encoder as that is now."""
-        if isinstance(store.encoder, IdMap):
-            with ADMITTING:
-                self._evictions[store.table.name] = store.encoder, store.encoder.evicted
-                _with_id_maps.add(self)
-        else:
-            self._evictions.pop(store.table.name, None)
-
-    def warn_if_stale(self) -> None:
-        if all(id_map.evicted == seen for id_map, seen in list(self._evictions.values())):
-            return
-        with ADMITTING:  # our own admission may have been under way
-            for name, (id_map, seen) in list(self._evictions.items()):
-                if id_map.evicted != seen:
-                    warn(
-                        f"the IdMap of table {name!r} has evicted {id_map.evicted - seen:,} id(s) outside "
-                        "this collection, so new ids have rows that others trained; admit through this "
-                        "collection's `encode`, or pass the new rows to its `reset_rows`",
-                        UserWarning,
-                    )
-                    self._evictions[name] = id_map, id_map.evicted
-
-    def _wanted(
+    def _to_encode(
         self, features: Iterable[str] | None, weights: Weights | None
     ) -> tuple[list[str], dict[str, Encoder], Weights | None]:
         """The features to read, in declared order, with their encoders and weights."""
-        now, (stores, encoders, conflicts) = self._engine.now, self._known
-        if stores is not now.stores:
-            encoders, conflicts = encoders_by_feature((s.table, s.encoder) for s in now.stores.values())
-            self._known = now.stores, encoders, conflicts
-        schema = now.plan.schema
+        plan = self._plan()
+        if "encoders" not in plan.cache:
+            plan.cache["encoders"] = encoders_by_feature(
+                (store.table, store.encoder) for store in plan.stores
+            )
+        encoders, conflicts = plan.cache["encoders"]
+        schema = plan.schema
         if features is None:
             names = list(schema.features)
         else:
-            names = list({schema.outputs[place].feature: 0 for place in schema.places_of_features(features)})
+            names = list(
+                dict.fromkeys(schema.outputs[i].feature for i in schema.places_of_features(features))
+            )
             encoders = {name: encoders[name] for name in names if name in encoders}
-        for name in names if conflicts else ():
-            if name in conflicts:
+        for name in conflicts:
+            if name in names:
                 raise ValueError(conflicts[name])
         if weights is not None:
             if not isinstance(weights, Mapping):
@@ -163,61 +194,71 @@ class Encoding:
             weights = {name: source for name, source in weights.items() if name not in unread}
         return names, encoders, weights
 
-    def encode(
+    @takes_turns
+    def _encode_and_admit(
         self,
         data: object,
         features: Iterable[str] | None,
+        rows: bool | Iterable[str],
         admit: bool | Iterable[str],
         weights: Weights | None,
     ) -> KeyedJaggedTensor:
-        if self._evictions:
-            self.warn_if_stale()
-        if admit is False:
-            return _read(data, *self._wanted(features, weights))
-        with self._engine.lock():  # so that no resize brings another encoder
-            names, encoders, weights = self._wanted(features, weights)
-            counted = _counted(admit, names)
-            maps = self._tables_of(encoders.get(f) for f in names if f in counted)
-            raw: dict[str, RawIds] = {f: [] for f, encoder in encoders.items() if encoder in maps}
-            coders = {**encoders, **{f: functools.partial(_set_aside, raw, f) for f in raw}}
-            batch = _read(data, names, cast(Coders, coders), weights)
-            spans = dict(zip(names, np.split(batch.values(), batch.offset_per_key()[1:-1])))
-            reads: dict[Encoder, list[_Pending]] = {id_map: [] for id_map in maps}
-            for f, ids in raw.items():
-                reads[encoders[f]].append(_Pending(f"feature {f!r}", ids, f in counted, spans[f]))
-            if maps:
-                with ADMITTING:
-                    self._engine.change(functools.partial(self._admit, maps, reads))
+        names, encoders, weights = self._to_encode(features, weights)
+        given_as_rows = _chosen(rows, names, "rows")
+        counted = _chosen(admit, names, "admit") - given_as_rows
+        stores_of = self._stores_of(encoders.get(name) for name in names if name in counted)
+
+        # A map's ids are set aside while the batch is read, since all its features are admitted together.
+        raw: dict[str, RawIds] = {
+            f: [] for f in encoders if encoders[f] in stores_of and f not in given_as_rows
+        }
+        stand_ins = {feature: functools.partial(_set_aside, raw, feature) for feature in raw}
+        batch = encode(data, names, encoders, given_as_rows, weights, stand_ins)  # type: ignore[arg-type]
+        values_of = dict(zip(names, np.split(batch.values(), batch.offset_per_key()[1:-1])))
+        features_of: dict[Encoder, list[str]] = {}
+        for feature, encoder in encoders.items():
+            features_of.setdefault(encoder, []).append(feature)
+
+        with ADMITTING:
+            self._reset_evicted_rows()  # Another thread may have admitted while the batch was read.
+            admissions = {}
+            for id_map, stores in stores_of.items():
+                columns = {}
+                for feature in features_of[id_map]:
+                    if feature in given_as_rows:  # Their ids are looked up too, so that they are not evicted.
+                        require_current_rows(batch, feature, stores[0])
+                        held = np.unique(values_of[feature])
+                        raw[feature] = id_map.decode(held[(held > 0) & (held <= id_map.num_ids)])
+                    columns[f"feature {feature!r}"] = raw[feature]
+                admission = prepare_admission(id_map, columns, {f"feature {f!r}" for f in counted})
+                _refuse_to_evict_from_frozen(id_map, admission, stores)
+                admissions[id_map] = admission
+                for feature in features_of[id_map]:
+                    # An empty part may be the caller's own array, and read-only.
+                    if feature not in given_as_rows and len(values_of[feature]):
+                        values_of[feature][:] = admission.rows[f"feature {feature!r}"]
+            self._admit(admissions, stores_of)
+            batch._marks = dict(batch._marks) | {feature: encoders[feature]._mark() for feature in raw}
         return batch
 
-    def _admit(
-        self,
-        maps: dict[IdMap, list[Store]],
-        reads: dict[Encoder, list[_Pending]],
-        now: Snapshot,
-        commit: Commit,
-    ) -> Snapshot:
-        """Fill in the batch's rows, and put the admissions and then the resets into one commit."""
-        others = [other._evictions.copy().values() for other in _with_id_maps if other is not self]
-        elsewhere, resets = {id_map for pairs in others for id_map, _ in pairs}, []
-        for id_map, stores in maps.items():
-            columns = {read.label: read.ids for read in reads[id_map]}
-            counted = {read.label for read in reads[id_map] if read.counts}
-            admission = prepare_admission(id_map, columns, counted)
-            for read in reads[id_map]:
-                if len(read.rows):  # else it may be the caller's own array, and read-only
-                    read.rows[:] = admission.rows[read.label]
-            commit.calls += admission.commit
-            self._follow(commit, id_map, stores, len(admission.new_rows), id_map in elsewhere)
-            resets += [(store.table.name, admission.new_rows) for store in stores]
-        for table, rows in resets:
-            reset_rows(self._engine, now, commit, table, rows)
-        return now
+    def _admit(self, admissions: Mapping[IdMap, Admission], stores_of: Mapping[IdMap, list[Store]]) -> None:
+        """Change the maps and reset their new rows, together or not at all."""
+        new_rows = [
+            (store, np.sort(admissions[m].new_rows)) for m, stores in stores_of.items() for store in stores
+        ]
+        resets = [prepare_reset(self._plan(), store, rows, self._contents.step) for store, rows in new_rows]
+        with signals_held():
+            for admission in admissions.values():
+                admission.apply()
+            for reset, (store, rows) in zip(resets, new_rows):
+                reset()
+                self._note_clock(store)
+                self._forget_gradients(store.table.name, rows)
 
-    def _tables_of(self, encoders: Iterable[Encoder | None]) -> dict[IdMap, list[Store]]:
+    def _stores_of(self, encoders: Iterable[Encoder | None]) -> dict[IdMap, list[Store]]:
         """The tables that each map's admission resets. All must allow it, even for a batch of known ids."""
         stores: dict[IdMap, list[Store]] = {m: [] for m in encoders if isinstance(m, IdMap)}
-        for store in self._engine.now.stores.values():
+        for store in self._contents.stores.values():
             if not isinstance(store.encoder, IdMap) or store.encoder not in stores:
                 continue
             stores[store.encoder].append(store)
@@ -235,24 +276,11 @@ class Encoding:
                 )
         return stores
 
-    def _follow(
-        self, commit: Commit, id_map: IdMap, stores: list[Store], new_rows: int, shared: bool
-    ) -> None:
-        """Note an admission's evictions, and warn of rows that it leaves wrong."""
-        evictions = new_rows - (len(id_map) - 1 - id_map.num_ids)
-        if evictions <= 0:
-            return
-        names = [store.table.name for store in stores]
-        if shared:
-            warn(
-                f"the IdMap of {listed(names)} is evicting ids, but it also serves another collection, whose "
-                "rows are not reset; keep its tables in one collection, or give the other a deep copy of it",
-                UserWarning,
-            )
-        if all(store.optimizer is None for store in stores):
-            warn(
-                f"the IdMap of the frozen {listed(names)} is evicting ids, for new ones whose rows will not "
-                "train; list only the other features in `admit`",
-                UserWarning,
-            )
-        commit.add(self._evictions.update, dict.fromkeys(names, (id_map, id_map.evicted + evictions)))
+
+def _refuse_to_evict_from_frozen(id_map: IdMap, admission: Admission, stores: list[Store]) -> None:
+    free_rows = len(id_map) - 1 - id_map.num_ids
+    if len(admission.new_rows) > free_rows and all(store.optimizer is None for store in stores):
+        raise ValueError(
+            f"the IdMap of the frozen {listed(store.table.name for store in stores)} is full, and would "
+            "discard trained rows for ids whose rows cannot train; list only the other features in `admit`"
+        )

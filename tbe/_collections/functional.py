@@ -1,16 +1,18 @@
 """A pooled lookup in one table that the caller owns."""
 
+from __future__ import annotations
+
 from jagged import KeyedJaggedTensor
 from jagged._arguments import ArrayLike, as_array
 from jagged.backend.devices import device_of, follows_data
 from jagged.backend.dtypes import FLOAT32, INT64, Array, is_real, is_row_dtype
 from optim import SparseGradient
-from tbe._engine.engine import Engine
+from tbe._collections.trainable import EmbeddingBagCollection
 from tbe._tables.store import Contents, Settings, Store
 from tbe._tables.table import Pooling, Table
 
 
-def _around(given: ArrayLike, pooling: Pooling) -> Engine:
+def _around(given: ArrayLike, pooling: Pooling) -> EmbeddingBagCollection:
     weight = as_array(given, "weight")
     if not is_real(weight.dtype):
         raise TypeError(f"weight must hold real numbers, got {weight.dtype}")
@@ -19,7 +21,9 @@ def _around(given: ArrayLike, pooling: Pooling) -> Engine:
     device = device_of(weight)
     weight = device.contiguous(weight, None if is_row_dtype(weight.dtype) else FLOAT32)
     table = Table("weight", *weight.shape, features=["indices"], pooling=pooling, dtype=weight.dtype)
-    return Engine(Contents([Store(table, weight)], True, Settings()), device)
+    return EmbeddingBagCollection._around(
+        Contents({"weight": Store(table, weight)}, True, Settings()), device
+    )
 
 
 def _batch(ids: ArrayLike, offsets: ArrayLike | None, given: ArrayLike | None) -> KeyedJaggedTensor:
@@ -56,7 +60,7 @@ def embedding_bag(
     array([[ 2.,  4.],
            [10., 12.]], dtype=float32)
     """
-    return _around(weight, pooling).pool(_batch(indices, offsets, per_sample_weights)).values()
+    return _around(weight, pooling)(_batch(indices, offsets, per_sample_weights)).values()
 
 
 @follows_data
@@ -70,5 +74,5 @@ def embedding_bag_backward(
     per_sample_weights: ArrayLike | None = None,
 ) -> SparseGradient:
     """The gradient of `embedding_bag` with respect to `weight`, given that of its output."""
-    engine, batch = _around(weight, pooling), _batch(indices, offsets, per_sample_weights)
-    return engine.gradients(batch, grad, None)["weight"]
+    bags = _around(weight, pooling)
+    return bags.gradients(_batch(indices, offsets, per_sample_weights), grad)["weight"]

@@ -1,5 +1,7 @@
 """From a checkpoint to a collection of the kind that was saved."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable
 from typing import Literal
@@ -58,7 +60,7 @@ def load(
         contents = load_whole(path, home, classes)
     else:
         contents = read(path, home, mmap_mode, classes)
-    if contents.stores[0].packed is None:
+    if next(iter(contents.stores.values())).packed is None:
         return (EmbeddingBagCollection if contents.pooled else EmbeddingCollection)._around(contents, home)
     cls = QuantizedEmbeddingBagCollection if contents.pooled else QuantizedEmbeddingCollection
     return cls._around(contents, home)

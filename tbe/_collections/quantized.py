@@ -1,5 +1,7 @@
 """Collections of quantized tables, and the ways into and out of them."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import operator
@@ -15,14 +17,15 @@ from jagged._storage.blocks import host_blocks
 from jagged.backend.devices import CPU, Device, follows_data, get_device
 from jagged.backend.dtypes import FLOAT32, Array, row_dtype_name
 from jagged.backend.runtime.memory import require_memory
-from tbe._collections import lookups
-from tbe._collections.base import Collection
+from tbe._collections.base import PooledLookups, UnpooledLookups
+from tbe._collections.copying import Copyable
+from tbe._collections.encoding import Encodes
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
 from tbe._tables.encoders import EncodersByTable, checked_encoders
 from tbe._tables.packing import decode, encode, from_layout, parameters_of, to_layout
 from tbe._tables.quantized import BITS, Quantized
 from tbe._tables.schema import checked_tables, listed
-from tbe._tables.store import BoundsCheck, Contents, Store, checked_settings
+from tbe._tables.store import BoundsCheck, Contents, Store, by_name, checked_settings
 from tbe._tables.table import Table
 
 Value = TypeVar("Value")
@@ -34,14 +37,14 @@ def _by_table(values: Mapping[str, Value], tables: Sequence[Table], argument: st
     if not isinstance(values, Mapping):
         raise TypeError(f"{argument} must be a dict by table name, got {type(values).__name__}")
     names = [table.name for table in tables]
-    by_name = {key.name if isinstance(key, Table) else key: value for key, value in values.items()}
-    if set(by_name) != set(names) or len(values) != len(names):
-        missing = [name for name in names if name not in by_name]
+    named = {key.name if isinstance(key, Table) else key: value for key, value in values.items()}
+    if set(named) != set(names) or len(values) != len(names):
+        missing = [name for name in names if name not in named]
         raise ValueError(
-            f"{argument} must name each of the tables {listed(names)} once, got {listed(by_name)}"
+            f"{argument} must name each of the tables {listed(names)} once, got {listed(named)}"
             + (f", which lacks {listed(missing)}" if missing else "")
         )
-    return [by_name[name] for name in names]
+    return [named[name] for name in names]
 
 
 def _checked_bits(bits: Bits, tables: Sequence[Table]) -> list[int]:
@@ -79,7 +82,8 @@ def _quantized_store(store: Store, bits: int, encoder: Encoder | None, device: D
     weights = _converted(
         store.weights, packed.row_bytes(dim), np.uint8, device, lambda rows, at: encode(rows, bits, name, at)
     )
-    return Store(_frozen(store.table), weights, packed=packed, encoder=encoder)
+    table = _frozen(store.table)
+    return Store(table, weights, packed=packed, encoder=encoder, retired_encoders=store.retired_encoders)
 
 
 def _imported_store(
@@ -101,7 +105,7 @@ def _imported_store(
     return Store(_frozen(table), weights, packed=packed, encoder=encoder)
 
 
-class _QuantizedTables(Collection):
+class _QuantizedTables(Encodes, Copyable):
     @follows_data
     def __init__(
         self,
@@ -120,10 +124,10 @@ class _QuantizedTables(Collection):
         coders = checked_encoders(encoders, tables)
         sources = zip(tables, _by_table(rows, tables, "rows"), _checked_bits(bits, tables), coders)
         stores = [_imported_store(*source, layout, home) for source in sources]
-        self._start(Contents(stores, self._pooled, settings), home)
+        self._start(Contents(by_name(stores), self._pooled, settings), home)
 
     def _packed(self, table: str | Table) -> Quantized:
-        packed = self._engine.now.store(table).packed
+        packed = self._contents.store(table).packed
         assert isinstance(packed, Quantized)
         return packed
 
@@ -137,13 +141,13 @@ class _QuantizedTables(Collection):
 
     def dequantize(self, table: str | Table) -> Array:
         """The values that lookups see, as a new float32 (rows, dim) array on the collection's device."""
-        store, packed = self._engine.now.store(table), self._packed(table)
+        store, packed = self._contents.store(table), self._packed(table)
         dim = store.table.embedding_dim
         return _converted(store.weights, dim, FLOAT32, self._device, lambda b, _: decode(b, packed, dim))
 
     def export(self, table: str | Table, layout: Layout = "intnbit") -> np.ndarray:
         """A table as a new uint8 host array in one of FBGEMM's layouts, "intnbit" or "fused"."""
-        store, packed = self._engine.now.store(table), self._packed(table)
+        store, packed = self._contents.store(table), self._packed(table)
         name, dim = store.table.name, store.table.embedding_dim
         width = Quantized.of(dim, packed.bits, parameters_of(layout, packed.bits)).row_bytes(dim)
         return _converted(
@@ -154,10 +158,10 @@ class _QuantizedTables(Collection):
         """Quantized tables cannot be trained."""
         raise TypeError("a quantized collection is for inference only; train the original, then quantize it")
 
-    gradients = apply = sample_weight_gradients = reset_rows = resize = set_optimizer = update
+    minimize = gradients = apply = sample_weight_gradients = reset_rows = resize = set_optimizer = update
 
 
-class QuantizedEmbeddingBagCollection(_QuantizedTables):
+class QuantizedEmbeddingBagCollection(_QuantizedTables, PooledLookups):
     """Pooled lookups in quantized tables. `tbe.quantize` makes one from floats.
 
     The constructor copies rows that are quantized already: `rows` maps each table's name to a uint8
@@ -170,15 +174,9 @@ class QuantizedEmbeddingBagCollection(_QuantizedTables):
     array([[-1. ,  1. ,  6.5]], dtype=float32)
     """
 
-    _pooled = True
-    __call__, scores = lookups.pool, lookups.scores
 
-
-class QuantizedEmbeddingCollection(_QuantizedTables):
+class QuantizedEmbeddingCollection(_QuantizedTables, UnpooledLookups):
     """Unpooled lookups in quantized tables. It takes the arguments of `QuantizedEmbeddingBagCollection`."""
-
-    _pooled = False
-    __call__ = lookups.gather
 
 
 @overload
@@ -211,18 +209,22 @@ def quantize(
         raise TypeError(
             f"bags must be an EmbeddingBagCollection or EmbeddingCollection, got {type(bags).__name__}"
         )
-    widths, device, settings = _checked_bits(bits, bags.tables), bags._device, bags._engine.settings
+    widths = _checked_bits(bits, bags.tables)
+    device = bags._device
+    settings = bags._contents.settings
     if output_dtype is not None:
         settings = dataclasses.replace(settings, output_dtype=row_dtype_name(output_dtype, "output_dtype"))
 
-    bags._encoding.warn_if_stale()
-
     def quantized(contents: Contents) -> Contents:
         # The original's maps may go on learning. Other encoders never change.
-        encoders, memo = [store.encoder for store in contents.stores], dict[int, object]()
-        encoders = [copy.deepcopy(one, memo) if isinstance(one, IdMap) else one for one in encoders]
-        stores = [_quantized_store(*parts, device) for parts in zip(contents.stores, widths, encoders)]
-        return Contents(stores, contents.pooled, settings)
+        memo: dict[int, object] = {}
+        stores = []
+        for store, width in zip(contents.stores.values(), widths):
+            encoder = (
+                copy.deepcopy(store.encoder, memo) if isinstance(store.encoder, IdMap) else store.encoder
+            )
+            stores.append(_quantized_store(store, width, encoder, device))
+        return Contents(by_name(stores), contents.pooled, settings, arrays=contents.arrays)
 
     cls = QuantizedEmbeddingBagCollection if bags._pooled else QuantizedEmbeddingCollection
-    return cls._around(bags._engine.read(quantized), device)
+    return cls._around(bags._read(quantized), device)

@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from jagged import Encoder, Hasher, IdMap, Vocabulary
-from jagged._ids.embedded import moved_ids
-from jagged.backend.caller import warn
 from tbe._tables.schema import listed
 from tbe._tables.table import Table
 
 EncodersByTable = Mapping[str, Encoder] | Mapping[Table, Encoder]
 
 
-def require_fit(table: Table, encoder: object) -> None:
-    """Every id must get a row that the table has, and that no lookup skips by chance."""
+def has_unknown_row(encoder: Encoder | None) -> bool:
+    """Whether row 0 stands for all the ids that the encoder does not know."""
+    return isinstance(encoder, Vocabulary | IdMap)
+
+
+def require_room(table: Table, encoder: object) -> None:
+    """Every id must get a row that the table has."""
     owner = f"table {table.name!r}, of the features {listed(table.features)}"
     if not isinstance(encoder, Encoder):
         raise TypeError(
@@ -24,34 +27,22 @@ def require_fit(table: Table, encoder: object) -> None:
             f"{owner}: its {type(encoder).__name__} needs {len(encoder)} rows, but it has "
             f"{table.num_embeddings}; make num_embeddings at least len(encoder)"
         )
-    if isinstance(encoder, IdMap) and 0 < (table.padding_idx or 0) < len(encoder):
-        raise ValueError(
-            f"{owner}: its IdMap would give an id the padding row {table.padding_idx}; "
-            "make padding_idx 0, which leaves unknown ids out, or a row from len(encoder) on"
-        )
 
 
-def check_encoder(table: Table, encoder: Encoder) -> None:
-    """`require_fit`, and a warning of what is allowed but seldom meant."""
-    require_fit(table, encoder)
+def require_fit(table: Table, encoder: Encoder) -> None:
+    """As `require_room`; and no known id may get the padding row, which lookups skip."""
+    require_room(table, encoder)
     row = table.padding_idx
-    if row is not None and row < len(encoder) and (row or isinstance(encoder, Hasher)):
-        lost = f"the id {encoder.decode(row).item()!r:.60}" if isinstance(encoder, Vocabulary) else "some ids"
-        warn(
-            f"table {table.name!r}: its {type(encoder).__name__} gives {lost} the padding row {row}, which "
-            "lookups skip; if that is not meant, make padding_idx a row from len(encoder) on",
-            UserWarning,
+    if row is not None and row < len(encoder) and (row or not has_unknown_row(encoder)):
+        or_zero = "0, which leaves unknown ids out, or " if has_unknown_row(encoder) else ""
+        raise ValueError(
+            f"table {table.name!r}: its {type(encoder).__name__} would give an id the padding row {row}, "
+            f"which lookups skip; make padding_idx {or_zero}a row from len(encoder) on"
         )
 
 
-def check_successor(table: Table, old: Encoder, new: Encoder) -> None:
-    """Rows stay where they are, so ids must too."""
-    if moved := moved_ids(old, new):
-        warn(
-            f"table {table.name!r}: the new encoder moves {moved} away from the rows that they trained; "
-            "`vocabulary.extend` keeps every id's row",
-            UserWarning,
-        )
+def _hash_alike(one: Encoder | None, other: Encoder | None) -> bool:
+    return type(one) is Hasher and type(other) is Hasher and (len(one), one.seed) == (len(other), other.seed)
 
 
 def encoders_by_feature(
@@ -63,8 +54,7 @@ def encoders_by_feature(
     for table, encoder in pairs:
         for feature in table.features:
             first, known = firsts.setdefault(feature, (table, encoder))
-            hash_alike = type(known) is type(encoder) is Hasher and not moved_ids(known, encoder)  # type: ignore[arg-type]
-            if known is not encoder and not hash_alike:
+            if known is not encoder and not _hash_alike(known, encoder):
                 conflicts[feature] = (
                     f"feature {feature!r} feeds the tables {first.name!r} and {table.name!r}, whose encoders "
                     "differ, but a batch holds one row for an id; give both the same encoder, or give each "
@@ -90,7 +80,7 @@ def checked_encoders(encoders: EncodersByTable | None, tables: Sequence[Table]) 
     found = [by_name.get(name) for name in names]
     for table, encoder in zip(tables, found):
         if encoder is not None:
-            check_encoder(table, encoder)
+            require_fit(table, encoder)
     for message in encoders_by_feature(zip(tables, found))[1].values():
         raise ValueError(message)
     return found

@@ -64,7 +64,9 @@ def _block(table: Table, seed: int, index: int, rows: range) -> Array:
 
 def fill(out: Array, table: Table, seed: int, rows: range, columns: range) -> None:
     """Write that part of the table into `out`, which is zeros, with never more than one block of scratch."""
-    device, source, height = device_of(out), device_of(table.init), _BLOCK_ELEMENTS // table.embedding_dim
+    device = device_of(out)
+    source = device_of(table.init)
+    height = _BLOCK_ELEMENTS // table.embedding_dim
     if source is not device and CPU not in (source, device):
         raise ValueError(
             f"table {table.name!r}: init is on {source.label} and the collection on {device.label}; "
@@ -72,16 +74,21 @@ def fill(out: Array, table: Table, seed: int, rows: range, columns: range) -> No
         )
     for index in () if starts_at_zero(table) else range(rows.start // height, -(-rows.stop // height)):
         drawn = range(index * height, min((index + 1) * height, table.num_embeddings))
-        start, stop = max(drawn.start, rows.start), min(drawn.stop, rows.stop)
+        start = max(drawn.start, rows.start)
+        stop = min(drawn.stop, rows.stop)
         block = _block(table, seed, index, drawn)[start - drawn.start : stop - drawn.start]
         part = source.call(block[:, columns.start : columns.stop].astype, out.dtype, copy=False)
         device.call(out.__setitem__, slice(start - rows.start, stop - rows.start), move(part, device))
 
 
-def initial_rows(table: Table, seed: int, device: Device, rows: range, columns: range) -> Array:
-    """That part of the table."""
+def initial_rows(
+    table: Table, seed: int, device: Device, rows: range, columns: range, unknown_row: bool = False
+) -> Array:
+    """That part of the table. An `unknown_row` is not drawn: a stranger must add nothing to a sum."""
     out = device.rows(
         (len(rows), len(columns)), dtype_named(table.dtype), zeroed=True, sparse=starts_at_zero(table)
     )
     fill(out, table, seed, rows, columns)
+    if unknown_row and 0 in rows and isinstance(table.init, str):
+        device.call(out[:1].fill, 0)
     return out

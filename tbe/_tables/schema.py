@@ -27,7 +27,8 @@ class Schema:
     """Outputs in declared order. Without pooling, each id is a bag of its own."""
 
     def __init__(self, outputs: Sequence[Output], pooled: bool) -> None:
-        self.outputs, self.pooled = tuple(outputs), pooled
+        self.outputs = tuple(outputs)
+        self.pooled = pooled
         self.keys = tuple(output.key for output in outputs)
         self.dims = tuple(output.table.embedding_dim for output in outputs)
         self.width = sum(self.dims)

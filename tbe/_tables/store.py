@@ -2,9 +2,9 @@
 
 import dataclasses
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,6 +17,7 @@ from optim import Optimizer
 from optim._compiler.state import zero_state
 from tbe._tables.initial import starts_at_zero
 from tbe._tables.quantized import Quantized
+from tbe._tables.schema import listed
 from tbe._tables.table import Table, checked_bool
 
 BoundsCheck = Literal["raise", "warn", "ignore"]
@@ -46,6 +47,9 @@ class Store:
     packed: Quantized | None = None  # how to read rows that are not plain `table.dtype`
     origin: tuple[int, int] = (0, 0)  # where a shard lies in its whole table
     encoder: Encoder | None = None  # from raw ids to these rows
+    # A batch is marked with the token of its encoder. These are the tokens of the table's earlier ones:
+    outgrown_encoders: frozenset[int] = frozenset()  # their ids have kept their rows
+    retired_encoders: frozenset[int] = frozenset()  # their ids have moved, so their batches are stale
 
     @property
     def arrays(self) -> tuple[Array, ...]:
@@ -61,6 +65,20 @@ class Store:
                 f"table {self.table.name!r} is read-only; load it with mmap_mode='c' or None to train"
             )
 
+    def with_encoder(self, encoder: Encoder, renumbered: bool) -> "Store":
+        """The same memory under another encoder. `renumbered` says whether it gives old ids other rows."""
+        outgrown = self.outgrown_encoders
+        retired = self.retired_encoders
+        if self.encoder is not None:
+            outgrown |= {self.encoder._mark()[0]}
+        if renumbered:
+            retired |= outgrown
+            outgrown = frozenset()
+        retired -= {encoder._mark()[0]}
+        return dataclasses.replace(
+            self, encoder=encoder, outgrown_encoders=outgrown, retired_encoders=retired
+        )
+
     def copy_to(self, device: Device) -> "Store":
         """A copy of the rows and their state. The optimizer is shared."""
         sparse = starts_at_zero(self.table)
@@ -74,13 +92,16 @@ class Settings:
     bounds_check: BoundsCheck = "raise"
     stochastic_rounding: bool = True
     seed: int = 0
-    check_finite: bool = False
+    check_finite: bool = False  # what a stored collection that does not say was made with
 
 
 def checked_settings(
-    output_dtype: DTypeLike, bounds_check: BoundsCheck, stochastic_rounding: bool, seed: int | None,
+    output_dtype: DTypeLike,
+    bounds_check: BoundsCheck,
+    stochastic_rounding: bool,
+    seed: int | None,
     check_finite: bool = False,
-) -> Settings:  # fmt: skip
+) -> Settings:
     if bounds_check not in get_args(BoundsCheck):
         raise ValueError(f"bounds_check must be 'raise', 'warn' or 'ignore', got {bounds_check!r}")
     if seed is not None and (not hasattr(seed, "__index__") or np.ndim(seed)):
@@ -94,11 +115,31 @@ def checked_settings(
     )
 
 
-class Contents(NamedTuple):
-    """All that an engine is made from, and that a checkpoint keeps of it."""
+@dataclass
+class Contents:
+    """All that a collection holds. A checkpoint, a pickle and a copy are made from this."""
 
-    stores: Sequence[Store]  # in declared order
+    stores: dict[str, Store]  # by table name, in declared order
     pooled: bool
     settings: Settings
     step: int = 0
-    lags: Mapping[str, int] = {}  # by table: the steps that its optimizer's `t` does not count
+    # How many steps each table's optimizer has taken. A table that is left out has taken all of them.
+    steps_by_table: dict[str, int] = field(default_factory=dict)
+    arrays: Mapping[str, object] = field(default_factory=dict)  # the user's own, if they came in a file
+
+    def __post_init__(self) -> None:
+        self.steps_by_table = {name: self.steps_by_table.get(name, self.step) for name in self.stores}
+
+    def store(self, table: str | Table) -> Store:
+        name = table.name if isinstance(table, Table) else table
+        if name not in self.stores:
+            raise KeyError(f"there is no table {name!r}; the tables are {listed(self.stores)}")
+        return self.stores[name]
+
+    def with_stores(self, stores: Iterable[Store]) -> "Contents":
+        """New contents around those stores, with the settings and step counts of these."""
+        return dataclasses.replace(self, stores=by_name(stores))
+
+
+def by_name(stores: Iterable[Store]) -> dict[str, Store]:
+    return {store.table.name: store for store in stores}

@@ -1,5 +1,7 @@
 """The description of one embedding table."""
 
+from __future__ import annotations
+
 import collections
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -18,14 +20,9 @@ from optim import Optimizer
 
 Pooling = Literal["sum", "mean", "max"]
 Init = Literal["uniform", "normal", "zeros"]
+InitFunction = Callable[[np.random.Generator, tuple[int, int]], ArrayLike]
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
 MAX_ROWS = 2**48
-
-
-class _MixedFeatures(tuple[str, ...]):
-    """Names that do not all pool alike. They carry their poolings through `dataclasses.replace`."""
-
-    poolings: dict[str, Pooling]
 
 
 def checked_bool(value: object, name: str) -> bool:
@@ -55,7 +52,8 @@ class Table(PickledByName):
 
     - `features`: the batch keys that it looks up, which share its rows and state; by default its own
       name. A dict, such as `{"history": "mean", "item": "sum"}`, gives each its own pooling.
-    - `pooling`: "sum", "mean" or "max". Within a table, max does not mix with the others.
+    - `pooling`: "sum", "mean" or "max". Where the features pool differently, it is a dict by feature.
+      Within a table, max does not mix with the others.
     - `dtype`: "float32", "float16" or "bfloat16". Sums and optimizer state are float32 regardless.
     - `init`: "uniform", within +-`init_scale`; "normal", of that deviation; "zeros", which takes memory
       only for the 4 KiB pages that are trained, and so does without the speed of huge pages; an array,
@@ -77,11 +75,9 @@ class Table(PickledByName):
     embedding_dim: int
     _: KW_ONLY
     features: Sequence[str] | Mapping[str, Pooling] = None  # type: ignore[assignment]
-    pooling: Pooling = "sum"
+    pooling: Pooling | Mapping[str, Pooling] = "sum"
     dtype: DTypeLike = "float32"
-    init: Init | ArrayLike | Callable[[np.random.Generator, tuple[int, int]], ArrayLike] = field(
-        default="uniform", repr=False
-    )
+    init: Init | ArrayLike | InitFunction = field(default="uniform", repr=False)
     init_scale: float | None = field(default=None, repr=False)
     optimizer: Optimizer | None = None
     padding_idx: int | None = None
@@ -97,8 +93,6 @@ class Table(PickledByName):
         self._integer("embedding_dim", 1, MAX_DIM)
         if self.padding_idx is not None:
             self._set("padding_idx", self._integer("padding_idx", -rows, rows - 1) % rows)
-        if self.pooling not in POOLINGS:
-            raise ValueError(f"{owner}: pooling must be one of {POOLINGS}, got {self.pooling!r}")
         self._set_features(owner)
         self._set("dtype", row_dtype_name(self.dtype, f"{owner}: dtype"))
         self._set("init", self._checked_init(owner))
@@ -108,9 +102,7 @@ class Table(PickledByName):
 
     def pooling_of(self, feature: str) -> Pooling:
         """How this table pools one of its features."""
-        if isinstance(self.features, _MixedFeatures):
-            return self.features.poolings[feature]
-        return self.pooling
+        return self.pooling if isinstance(self.pooling, str) else self.pooling[feature]
 
     @property
     def _device(self) -> Device:
@@ -127,28 +119,26 @@ class Table(PickledByName):
         return value
 
     def _set_features(self, owner: str) -> None:
-        given = (
-            self.features if isinstance(self.features, Mapping) else getattr(self.features, "poolings", {})
-        )
         features = self._checked_features(owner)
-        poolings = {
-            name: given[name] if isinstance(given.get(name), str) else self.pooling for name in features
-        }
-        for name, pooling in poolings.items():
-            if pooling not in POOLINGS:
+        if not isinstance(self.pooling, Mapping) and self.pooling not in POOLINGS:
+            raise ValueError(f"{owner}: pooling must be one of {POOLINGS}, got {self.pooling!r}")
+        given = self.features if isinstance(self.features, Mapping) else self.pooling
+        poolings = {}
+        for name in features:
+            pooling = given.get(name) if isinstance(given, Mapping) else given
+            if not isinstance(pooling, str) or pooling not in POOLINGS:
                 raise ValueError(
-                    f"{owner}: the pooling of {name!r} must be one of {POOLINGS}, got {pooling!r}"
+                    f"{owner}: the pooling of {name!r} must be one of {POOLINGS}, got {pooling!r}; "
+                    "give `features` as a dict from each feature to its pooling"
                 )
-        if len(kinds := set(poolings.values())) == 1:
-            self._set("pooling", kinds.pop())
-        elif "max" in (*kinds, self.pooling):
+            poolings[name] = pooling
+        kinds = set(poolings.values())
+        if len(kinds) > 1 and "max" in kinds:
             raise ValueError(
                 f"{owner}: max pooling does not mix with others, got {poolings!r:.500}; use two tables"
             )
-        else:
-            features = _MixedFeatures(features)
-            features.poolings = poolings
         self._set("features", features)
+        self._set("pooling", poolings if len(kinds) > 1 else kinds.pop())
 
     def _checked_scale(self, owner: str) -> float | None:
         scale = self.init_scale
@@ -171,7 +161,8 @@ class Table(PickledByName):
         return features
 
     def _checked_init(self, owner: str) -> object:
-        init, shape = self.init, (self.num_embeddings, self.embedding_dim)
+        init = self.init
+        shape = self.num_embeddings, self.embedding_dim
         if isinstance(init, str):
             if init not in get_args(Init):
                 raise ValueError(
@@ -189,6 +180,9 @@ class Table(PickledByName):
         shown = {f.name: repr(getattr(self, f.name)) for f in fields(self) if f.repr}
         if len(names := list(self.features)) > 1:
             shown["features"] = f"({', '.join(abridged(len(names), lambda i: repr(names[i]), 10))})"
+        if isinstance(self.pooling, Mapping):
+            pairs = abridged(len(names), lambda i: f"{names[i]!r}: {self.pooling_of(names[i])!r}", 10)
+            shown["pooling"] = f"{{{', '.join(pairs)}}}"
         return f"{type(self).__name__}({', '.join(f'{name}={text}' for name, text in shown.items())})"
 
     def _identity(self) -> tuple[object, ...]:

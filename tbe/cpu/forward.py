@@ -10,10 +10,11 @@ from jagged.backend.compiler.primitives import PREFETCH_LEVEL
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import Array
 from jagged.backend.formats import Dense, Format
-from jagged.backend.kernels import DirectKernel, claim
+from jagged.backend.kernels import claim
 from jagged.backend.rows import RowShape
 from jagged.backend.runtime import threads
 from jagged.backend.runtime.memory import CACHE_LINE
+from jagged.backend.runtime.threads import DirectKernel
 from tbe._tables.fields import (
     ADDRESS,
     BAGS,
@@ -24,14 +25,11 @@ from tbe._tables.fields import (
     ROWS,
     START,
     STRIDE,
-    Bags,
+    KernelBatch,
     bag_bounds,
     report_bad_ids,
 )
-from tbe._tables.plan import Plan, Runs
-
-# By the output's dtype, and whether it is large, weighted and of shared bags: each kernel, and its features.
-Kernels = dict[tuple[np.dtype, bool, bool, bool], list[tuple[DirectKernel, int, int]]]
+from tbe._tables.plan import Plan
 
 _ONE = np.float32(1)
 _BYTES_PER_CLAIM = 1 << 18
@@ -56,11 +54,13 @@ def _kernel(
     ahead, ids_per_claim = ids_ahead(row_bytes), _BYTES_PER_CLAIM // max(row_bytes, 64)
 
     def pool_bags(
-        thread: int, threads: int, first: int, count: int, claims: Array, bags: Bags, out: int
+        thread: int, threads: int, first: int, count: int, claims: Array, batch: KernelBatch, out: int
     ) -> None:
-        features, ids, offsets, weights = bags.features, bags.ids, bags.offsets, bags.weights
+        features, ids, offsets, weights = batch.features, batch.ids, batch.offsets, batch.weights
         if not shared:  # tell the compiler, so that it drops the test from every bag
-            bags = Bags(features, ids, offsets, weights, bags.uses[:0], bags.status)
+            batch = KernelBatch(
+                features, 0, 0, ids, offsets, weights, batch.stored_bags, batch.uses[:0], batch.status
+            )
         for turn in range(count):
             # Threads start on different features, so that a table's hot rows stay in one core's cache.
             f = first + (turn + thread * count // threads) % count
@@ -73,7 +73,7 @@ def _kernel(
             begin = claim(claims, f) * chunk
             while begin < samples:
                 for sample in range(begin, min(begin + chunk, samples)):
-                    start, stop = bag_bounds(bags, first_bag + sample)
+                    start, stop = bag_bounds(batch, first_bag + sample)
                     total, pooled, bad = new_row(), 0, 0
                     for i in range(start, stop):
                         prefetch_row(table + ids[uint64(min(i + ahead, len(ids) - 1))] * row_bytes)
@@ -91,27 +91,32 @@ def _kernel(
                         divide_row(total, np.float32(pooled))
                     store_row(total, block + sample * stride)
                     if bad:
-                        report_bad_ids(bags, first_bag + sample, bad)
+                        report_bad_ids(batch, first_bag + sample, bad)
                 begin = claim(claims, f) * chunk
 
     return DirectKernel(pool_bags)
 
 
-def lookup(plan: Plan[Runs], known: Kernels, bags: Bags, out: Array) -> None:
+def pool_bags(plan: Plan, batch: KernelBatch, out: Array) -> None:
     """Fill `out`, with one kernel call per thread for each kind of table."""
-    address, dtype, weighted, shared = CPU.address(out), out.dtype, len(bags.weights) > 0, len(bags.uses) > 0
+    address, dtype, weighted, shared = (
+        CPU.address(out),
+        out.dtype,
+        len(batch.weights) > 0,
+        len(batch.uses) > 0,
+    )
     large = out.nbytes >= _STREAMED_FROM and address % CACHE_LINE == 0
-    kernels = known.get((dtype, large, weighted, shared))
+    kernels = plan.cache.get((dtype, large, weighted, shared))
     if kernels is None:
         # An output that no cache would hold is written in whole lines, which saves reading them first.
         # The atomic claim after a thread's last store makes such stores visible.
         streamed = large and plan.granule * dtype.itemsize % CACHE_LINE == 0
         output = Dense(dtype.name, CACHE_LINE, streamed=True) if streamed else Dense.on("cpu", dtype.name)
-        kernels = known[dtype, large, weighted, shared] = [
+        kernels = plan.cache[dtype, large, weighted, shared] = [
             (_kernel(g.shape, g.rows, output, g.maximum, weighted, shared), g.features.start, len(g.features))
             for g in plan.lookups
         ]
-    variant, claims, calls = (bags.ids.dtype, bags.offsets.dtype), np.zeros(len(plan.order), np.int64), []
+    variant, claims, calls = (batch.ids.dtype, batch.offsets.dtype), np.zeros(len(plan.order), np.int64), []
     for kernel, first, count in kernels:
-        calls.append(kernel.call(variant, first, count, claims, bags, address))
-    threads.run(calls, threads.threads_for(len(bags.ids) * plan.row_bytes + out.nbytes))
+        calls.append(kernel.call(variant, first, count, claims, batch, address))
+    threads.run(calls, threads.threads_for(len(batch.ids) * plan.row_bytes + out.nbytes))

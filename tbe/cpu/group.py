@@ -14,8 +14,9 @@ from numba import uint64
 from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.copies import copy_bytes, prefetch_byte
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import DirectKernel, claim, inline
+from jagged.backend.kernels import claim, inline
 from jagged.backend.runtime import threads
+from jagged.backend.runtime.threads import DirectKernel
 from tbe._tables.fields import (
     BAD_OFFSETS,
     BAGS,
@@ -30,12 +31,12 @@ from tbe._tables.fields import (
     START,
     STRIDE,
     TRAINED,
-    Bags,
+    KernelBatch,
     bag_bounds,
     count_ids,
     report_bad_ids,
 )
-from tbe._tables.plan import Layout, Plan
+from tbe._tables.plan import Plan
 from tbe.cpu.shares import (
     BEGIN,
     COUNTS,
@@ -76,9 +77,11 @@ class Scratch(NamedTuple):
 
 
 @inline
-def _scale_bag(bags: Bags, f: int, start: int, stop: int, element: int, runs: Runs, place: int) -> None:
+def _scale_bag(
+    batch: KernelBatch, f: int, start: int, stop: int, element: int, runs: Runs, place: int
+) -> None:
     """Note from `place` on where the gradient of each of a bag's ids begins, and what multiplies it."""
-    feature, ids, weights = bags.features[f], bags.ids, bags.weights
+    feature, ids, weights = batch.features[f], batch.ids, batch.weights
     count = count_ids(ids, start, stop, feature[ROWS], feature[PADDING]) if feature[POOLING] == MEAN else 1
     for i in range(start, stop):
         if feature[POOLING] == MAX:
@@ -89,23 +92,23 @@ def _scale_bag(bags: Bags, f: int, start: int, stop: int, element: int, runs: Ru
 
 
 @inline
-def linearize(bags: Bags, runs: Runs, s: int, pairs: Array) -> int:
+def linearize(batch: KernelBatch, runs: Runs, s: int, pairs: Array) -> int:
     """Check the ids of share `s`, and write their pairs. Returns how many there are."""
-    share, after, ids = runs.shares[s], runs.shares[s + 1], bags.ids
+    share, after, ids = runs.shares[s], runs.shares[s + 1], batch.ids
     size, place, room, scaled, shift = 0, share[PLACE], after[PLACE], len(runs.scales) > 0, runs.shift & 63
     for f in range(share[FEATURE], after[FEATURE] + (after[SAMPLE] > 0)):
-        feature = bags.features[f]
+        feature = batch.features[f]
         limit, padding, first_bag = feature[ROWS], feature[PADDING], feature[FIRST_BAG]
         first_element, stride = feature[START], feature[STRIDE]
         end = after[SAMPLE] if f == after[FEATURE] else feature[BAGS]
         for sample in range(share[SAMPLE] if f == share[FEATURE] else 0, end):
-            start, stop = bag_bounds(bags, first_bag + sample)
+            start, stop = bag_bounds(batch, first_bag + sample)
             if place + stop - start > room:
-                bags.status[BAD_OFFSETS] = 1
+                batch.status[BAD_OFFSETS] = 1
                 break
             source, bad = first_element + sample * stride, 0
             if scaled:
-                _scale_bag(bags, f, start, stop, source, runs, place)
+                _scale_bag(batch, f, start, stop, source, runs, place)
                 source = place
             for i in range(start, stop):
                 row = ids[uint64(i)]
@@ -117,8 +120,8 @@ def linearize(bags: Bags, runs: Runs, s: int, pairs: Array) -> int:
                 source += scaled
             place += stop - start
             if bad:
-                report_bad_ids(bags, first_bag + sample, bad)
-    return size * bags.features[share[FEATURE], TRAINED]
+                report_bad_ids(batch, first_bag + sample, bad)
+    return size * batch.features[share[FEATURE], TRAINED]
 
 
 @inline
@@ -168,7 +171,7 @@ def _spare(runs: Runs, claims: int, spare: tuple[int, int], size: int) -> tuple[
 
 
 @DirectKernel
-def _sort_shares(thread: int, threads: int, bags: Bags, runs: Runs, scratch: Scratch) -> None:
+def _sort_shares(thread: int, threads: int, batch: KernelBatch, runs: Runs, scratch: Scratch) -> None:
     count, spare = runs.first_shares[-1], (0, 0)
     for turn in range(count):
         s = (turn + thread * count // threads) % count
@@ -181,7 +184,7 @@ def _sort_shares(thread: int, threads: int, bags: Bags, runs: Runs, scratch: Scr
         other = scratch.spares[spare[0] :]
         if passes % 2:  # so that the last pass leaves the spare
             keys, other = other, keys
-        size = linearize(bags, runs, s, keys)
+        size = linearize(batch, runs, s, keys)
         sort_pairs(keys, other, size, runs.shift, share[DIGIT_BITS], passes, scratch.counts[share[COUNTS] :])
         share[BEGIN], share[END] = begin, begin + size
 
@@ -237,27 +240,28 @@ def _sort_parts(thread: int, threads: int, runs: Runs, scratch: Scratch) -> None
         shares[s, BEGIN], shares[s, END] = begin, begin + size
 
 
-def group_by_row(plan: Plan[Runs], first_features: Array, row_bits: int, layout: Layout, bags: Bags) -> Runs:
-    """Check every id, and sort. Nothing is written to the tables. No row has more than `row_bits` bits."""
-    count = threads.threads_for(plan.copies * len(bags.ids) * _BYTES_PER_ID)
-    shares, first_shares = cut(bags, first_features, count)
+def group_by_row(plan: Plan, batch: KernelBatch) -> Runs:
+    """Check every id, and sort. Nothing is written to the tables."""
+    count = threads.threads_for(plan.copies * len(batch.ids) * _BYTES_PER_ID)
+    shares, first_shares = cut(batch, plan.first_features, count)
+    row_bits = plan.row_bits
     end = first_shares.item(-1)
     pairs, split = shares.item(end, PLACE), end >= len(first_shares)
-    scaled = plan.scaled or len(bags.weights) > 0 or row_bits + layout.size.bit_length() > 63
-    shift = (pairs if scaled else layout.size).bit_length()
+    scaled = plan.scaled or len(batch.weights) > 0 or row_bits + batch.size.bit_length() > 63
+    shift = (pairs if scaled else batch.size).bit_length()
     if row_bits + shift > 63:
         raise ValueError(f"{pairs} ids are too many for one update of a table of about 2**{row_bits} rows")
 
     # The allocator keeps one large block for the next step. Several, it would hand back to the system.
     spares = pairs * (1 + split + 2 * scaled)
     block = np.empty(spares + pairs + pairs // 4, np.int64)
-    elements, scales = plan.no_uses, plan.no_weights
+    elements, scales = plan.no_integers, plan.no_floats
     if scaled:
         elements, scales = block[spares - pairs : spares], block[spares - 2 * pairs : spares].view(np.float32)
     runs = Runs(shares, first_shares, block[:pairs], shift, elements, scales)
     scratch = Scratch(block[pairs:], block[spares:], np.empty(shares.item(end, COUNTS), np.uint32))
     count = count if count == 1 else threads.threads_for(pairs * _BYTES_PER_ID)
-    threads.run([_sort_shares.call((bags.ids.dtype, bags.offsets.dtype), bags, runs, scratch)], count)
+    threads.run([_sort_shares.call((batch.ids.dtype, batch.offsets.dtype), batch, runs, scratch)], count)
     if split:
         threads.run([_sort_parts.call(None, runs, scratch)], count)
     return runs

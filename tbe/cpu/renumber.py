@@ -8,6 +8,8 @@ from numba import uint64
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import item_kernel
+from tbe._tables.fields import KernelBatch
+from tbe._tables.plan import Plan
 from tbe.cpu.group import Runs
 from tbe.cpu.shares import BEGIN, END, TABLE
 
@@ -36,8 +38,8 @@ def _translate(part: int, lane: int, lanes: int, runs: Runs, ranks: Array) -> No
             keys[uint64(i)] += ranks[uint64(begin + rank)] - rank << shift
 
 
-def renumber(runs: Runs) -> tuple[Runs, list[np.ndarray]]:
-    """Replace each row by its rank among its table's rows in the batch, and list those rows."""
+def renumber(plan: Plan, batch: KernelBatch, runs: Runs) -> tuple[Runs, list[np.ndarray], list[int]]:
+    """Replace each row by its rank in its table's part of the batch, and give those rows and the status."""
     first_parts, work = runs.first_shares.tolist(), len(runs.keys) * _BYTES_PER_PAIR
     rows, counts = np.empty_like(runs.keys), np.empty(first_parts[-1], np.int64)
     CPU.launch(_number_runs, len(counts), runs, rows, counts, work=work)
@@ -53,4 +55,4 @@ def renumber(runs: Runs) -> tuple[Runs, list[np.ndarray]]:
         distinct.append(found)
     if len(counts) > len(distinct):
         CPU.launch(_translate, len(counts), runs, rows, work=work)
-    return runs, distinct
+    return runs, distinct, batch.status.tolist()

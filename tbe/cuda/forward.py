@@ -19,11 +19,11 @@ from tbe._tables.fields import (
     ROWS,
     START,
     STRIDE,
-    Bags,
+    KernelBatch,
     bag_bounds,
     report_bad_ids,
 )
-from tbe._tables.plan import Layout, Plan, Runs
+from tbe._tables.plan import Plan
 
 _ONE = np.float32(1)
 _WARPS_TO_FILL = 2048
@@ -46,16 +46,23 @@ def _kernel(
 
     @item_kernel
     def pool_bags(
-        item: int, lane: int, lanes: int, first: int, items_per_feature: int, bags: Bags, out: int, zeros: int
+        item: int,
+        lane: int,
+        lanes: int,
+        first: int,
+        items_per_feature: int,
+        batch: KernelBatch,
+        out: int,
+        zeros: int,
     ) -> None:
-        features, ids = bags.features, bags.ids
+        features, ids = batch.features, batch.ids
         f = first + item // items_per_feature
         table, limit, padding = features[f, ADDRESS], features[f, ROWS], features[f, PADDING]
         first_bag, mean = features[f, FIRST_BAG], features[f, POOLING] == MEAN
         block, stride = out + features[f, START] * itemsize, features[f, STRIDE] * itemsize
         sample, samples = item % items_per_feature, features[f, BAGS]
         while sample < samples:
-            start, stop = bag_bounds(bags, first_bag + sample)
+            start, stop = bag_bounds(batch, first_bag + sample)
             total, pooled, bad = new_row(), 0, 0
             while start < stop:
                 # A skipped id reads a row of zeros. With no branch between them, the loads overlap.
@@ -69,7 +76,7 @@ def _kernel(
                         if used:
                             max_row(total, address, pooled)
                     else:
-                        weight = bags.weights[np.uint64(i)] if weighted else _ONE
+                        weight = batch.weights[np.uint64(i)] if weighted else _ONE
                         add_row(total, address, weight if used else _ONE)
                     pooled += used
                     bad += present & outside
@@ -78,20 +85,26 @@ def _kernel(
                 divide_row(total, np.float32(pooled))
             store_row(total, block + sample * stride)
             if bad and lane == 0:
-                report_bad_ids(bags, first_bag + sample, bad)
+                report_bad_ids(batch, first_bag + sample, bad)
             sample += items_per_feature
 
     return pool_bags
 
 
-def lookup(plan: Plan[Runs], layout: Layout, bags: Bags, out: Array, zeros: Array) -> None:
+def pool_bags(plan: Plan, batch: KernelBatch, out: Array) -> None:
     """Fill `out`, with one launch for each kind of table."""
-    device, output, weighted = plan.device, plan.format_of(out), len(bags.weights) > 0
-    addresses, short = (device.address(out), device.address(zeros)), len(bags.ids) < len(bags.offsets)
+    device, output, weighted = plan.device, plan.format_of(out), len(batch.weights) > 0
+    if "zeros" not in plan.cache:
+        widest = max(group.rows.row_bytes(group.shape.dim) for group in plan.lookups)
+        plan.cache["zeros"] = device.rows((widest,), np.uint8, zeroed=True)
+    zeros = plan.cache["zeros"]
+    addresses, short = (device.address(out), device.address(zeros)), len(batch.ids) < len(batch.offsets)
     for _, features, shape, table_rows, maximum in plan.lookups:
         kernel = _kernel(shape, table_rows, output, maximum, weighted, 1 if short else rows_in_flight(shape))
         # An item takes several bags only as far as that leaves enough warps to fill a GPU.
-        warps = len(features) * layout.samples * shape.lanes // 32
+        warps = len(features) * batch.samples * shape.lanes // 32
         bags_per_item = min(max(warps // _WARPS_TO_FILL, 1), _SHORT_BAGS_PER_ITEM) if short else 1
-        each = -(-layout.samples // bags_per_item)
-        device.launch(kernel, len(features) * each, features.start, each, bags, *addresses, lanes=shape.lanes)
+        each = -(-batch.samples // bags_per_item)
+        device.launch(
+            kernel, len(features) * each, features.start, each, batch, *addresses, lanes=shape.lanes
+        )

@@ -14,10 +14,10 @@ from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, inline, item_kernel
 from jagged.backend.rows import Row
-from jagged.backend.runtime.commit import Commit
+from jagged.backend.runtime.device import Launch
 from optim._compiler import fusion as rules
-from tbe._tables.fields import BAD_BATCH, BAD_OFFSETS, Bags
-from tbe._tables.plan import Plan, Step
+from tbe._tables.fields import BAD_BATCH, BAD_OFFSETS, NOT_FINITE, KernelBatch, Step
+from tbe._tables.plan import Plan, StepKind
 from tbe.cuda.forward import rows_in_flight
 from tbe.cuda.group import Pairs, Runs
 
@@ -80,13 +80,13 @@ def _table_of(key: int, targets: Targets) -> int:
 
 @functools.cache
 def _kernels(
-    how: rules.RowStep, gradients: Dense, clamped: bool, scaled: bool
+    spec: rules.RuleSpec, gradients: Dense, clamped: bool, scaled: bool
 ) -> tuple[ItemKernel, ItemKernel]:
-    shape, itemsize, sum_bytes = how.shape, gradients.itemsize, 4 * how.shape.dim
+    shape, itemsize, sum_bytes = spec.shape, gradients.itemsize, 4 * spec.shape.dim
     sums, in_flight = Dense.on("cuda", "float32", sum_bytes), rows_in_flight(shape)
     new_row, add_gradient = rows.new_row(shape), rows.add_gradient(shape, gradients, clamped)
     add_row, store_row = rows.add_row(shape, sums), rows.store_row(shape, sums)
-    load_step, step_row = rules.load_step(how), rules.step_row(how)
+    load_row_and_state, apply_rule = rules.load_row_and_state(spec), rules.apply_rule(spec)
 
     @inline
     def add_pair(total: Row, pairs: Pairs, i: int, sources: Sources) -> None:
@@ -110,7 +110,7 @@ def _kernels(
     def sum_tiles(item: int, lane: int, lanes: int, pairs: Pairs, sources: Sources, status: Array) -> None:
         key = _key(pairs, item * TILE)
         whole = sources.low <= key < sources.high and key == _key(pairs, item * TILE + TILE - 1)
-        if whole and not status[BAD_OFFSETS] | status[BAD_BATCH]:
+        if whole and not status[BAD_OFFSETS] | status[BAD_BATCH] | status[NOT_FINITE]:
             total = new_row()
             sum_run(total, pairs, item * TILE, item * TILE + TILE, sources)
             store_row(total, sources.tile_sums + item * sum_bytes)
@@ -119,14 +119,16 @@ def _kernels(
     def step_runs(
         item: int, lane: int, lanes: int, pairs: Pairs, sources: Sources, status: Array, targets: Targets
     ) -> None:
-        if status[BAD_OFFSETS] | status[BAD_BATCH]:  # where the host does not wait to look
+        if (
+            status[BAD_OFFSETS] | status[BAD_BATCH] | status[NOT_FINITE]
+        ):  # where the host does not wait to look
             return
         for start in range(item * _PAIRS_PER_ITEM, min((item + 1) * _PAIRS_PER_ITEM, len(pairs.keys))):
             key = _key(pairs, start)
             if sources.low <= key < sources.high and (start == 0 or _key(pairs, start - 1) != key):
                 stop, t = _end_of_run(pairs, start, key), _table_of(key, targets)
                 table, row = targets.tables[t], key - targets.first_keys[t]
-                loaded, total = load_step(table, row), new_row()
+                loaded, total = load_row_and_state(table, row), new_row()
                 first_tile, end_tile, rest = (start + TILE - 1) // TILE, stop // TILE, start
                 if first_tile < end_tile:
                     sum_run(total, pairs, start, first_tile * TILE, sources)
@@ -134,24 +136,34 @@ def _kernels(
                         add_row(total, sources.tile_sums + tile * sum_bytes, _ONE)
                     rest = end_tile * TILE
                 sum_run(total, pairs, rest, stop, sources)
-                step_row(total, loaded, table, row, targets.t, targets.numbers)
+                apply_rule(total, loaded, table, row, targets.t, targets.numbers)
 
     return sum_tiles, step_runs
 
 
-def add_step(commit: Commit, plan: Plan[Runs], bags: Bags, runs: Runs, step: Step) -> None:
+def compile_step_runs(
+    plan: Plan, batch: KernelBatch, runs: Runs, steps: list[tuple[StepKind, Step]]
+) -> Launch:
     device, (pairs, (first_keys, on_device)) = plan.device, runs
     tiles, items = len(pairs.keys) // TILE, -(-len(pairs.keys) // _PAIRS_PER_ITEM)
     tile_sums = device.rows((tiles, max(plan.schema.dims)), FLOAT32)  # groups run in turn, and share it
-    commit.kept += (tile_sums, bags, runs, step)
-    for group, how, t, numbers, gradient in step.groups:
-        first, end, lanes = group.tables.start, group.tables.stop, how.shape.lanes
-        gradients = (
-            Dense.on("cuda", "float32", 4 * how.shape.dim) if group.maximum else plan.format_of(gradient)
+    launches = []
+    for kind, step in steps:
+        lanes = kind.spec.shape.lanes
+        sum_tiles, step_runs = _kernels(*kind, len(pairs.scales) > 0)
+        sources = Sources(
+            first_keys[step.first],
+            first_keys[step.end],
+            step.gradient,
+            step.max_gradient,
+            device.address(tile_sums),
         )
-        sum_tiles, step_runs = _kernels(how, gradients, step.limit is not None, len(pairs.scales) > 0)
-        addresses = device.address(gradient), np.float32(step.limit or 0), device.address(tile_sums)
-        sources = Sources(first_keys[first], first_keys[end], *addresses)
-        targets = Targets(first, end, on_device, step.tables, t, numbers)
-        device.launch(sum_tiles, tiles, pairs, sources, bags.status, lanes=lanes, commit=commit)
-        device.launch(step_runs, items, pairs, sources, bags.status, targets, lanes=lanes, commit=commit)
+        targets = Targets(step.first, step.end, on_device, step.tables, step.t, step.numbers)
+        launches.append(device.prepare(sum_tiles, tiles, pairs, sources, batch.status, lanes=lanes))
+        launches.append(device.prepare(step_runs, items, pairs, sources, batch.status, targets, lanes=lanes))
+
+    def run(keep_alive: Array = tile_sums) -> None:
+        for launch in launches:
+            launch()
+
+    return run

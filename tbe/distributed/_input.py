@@ -12,8 +12,8 @@ from jagged._containers.printing import printable
 from jagged._containers.view import BatchLike, as_batch, trusted_batch, view_of
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH
-from tbe._engine.bounds import describe_bad_id
-from tbe._engine.calls import kernel_arrays
+from tbe._calls.batch import ids_and_weights
+from tbe._calls.bounds import describe_bad_id
 from tbe._tables.store import BoundsCheck
 from tbe.distributed._cutting import Cutter
 from tbe.distributed._ranks import Message, Ranks
@@ -45,7 +45,7 @@ class Outgoing:
                 f"the batch is on {home.label} and the tables on the {device.label}; use batch.to('cpu')"
             )
         view = view_of(batch := batch.to("cpu"))
-        ids, weights = kernel_arrays(routes.schema, view)
+        ids, weights = ids_and_weights(routes.schema, batch)
         if (size := expanded_size(batch)) > MAX_BATCH:
             raise ValueError(f"the batch has {size} ids once its bags are expanded; the limit is {MAX_BATCH}")
         view = view._replace(values=ids.copy(), offsets=view.offsets.astype(INT64))
@@ -55,7 +55,7 @@ class Outgoing:
         self.counts, self.samples = self.lengths.sum(1, INT64), self.lengths.shape[1]
         self.wide = cutter.wide and ids.dtype == INT64
         self.complaint = (
-            describe_bad_id(routes.schema, view) if self.skipped and bounds_check != "ignore" else ""
+            describe_bad_id(routes.schema, batch) if self.skipped and bounds_check != "ignore" else ""
         )
         if self.skipped and bounds_check == "raise":
             raise IndexError(self.complaint)

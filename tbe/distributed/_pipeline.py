@@ -14,15 +14,21 @@ from jagged._containers.view import BatchLike
 from jagged.backend.caller import warn
 from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import FLOAT32, ROW_ITEMSIZES, Array, dtype_named
-from jagged.backend.runtime.commit import Commit
 from jagged.pickling import blank
 from optim import SparseGradient
 from optim._compiler.tracing import trace
+from tbe._calls.batch import checked_batch, kernel_batch
+from tbe._calls.gradient import (
+    GradientLike,
+    checked_max_gradient,
+    flat_gradient,
+    outputs_named,
+    require_finite,
+)
 from tbe._collections.gradients import Gradients
-from tbe._engine.calls import GradientLike, checked_limit, flat_gradient, outputs_named, require_finite
-from tbe._engine.engine import Engine
+from tbe._collections.trainable import EmbeddingBagCollection
 from tbe._tables.schema import Schema
-from tbe._tables.store import Contents, Settings, Store
+from tbe._tables.store import Contents, Settings, Store, by_name
 from tbe.distributed._cutting import Cutter
 from tbe.distributed._exactness import why_inexact
 from tbe.distributed._input import DistributedBatch, Outgoing, Transit, opened
@@ -73,8 +79,12 @@ class Pipeline:
         self.ranks, self.plan, self.schema, self.settings = ranks, plan, routes.schema, settings
         self.entries = {entry.table.name: entry for entry in entries}
         # Senders have checked every id, so the shards never wait for a device to report on them.
-        unchecked = dataclasses.replace(settings, bounds_check="ignore")
-        self.engine, self.device = Engine(Contents(stores, True, unchecked, step), device), device
+        unchecked = dataclasses.replace(settings, bounds_check="ignore", check_finite=False)
+        self.engine, self.device = (
+            EmbeddingBagCollection._around(Contents(by_name(stores), True, unchecked, step), device),
+            device,
+        )
+        self.engine._before_writes = ranks.agree  # type: ignore[method-assign,assignment]
         self.stages = dict.fromkeys(_STAGES, Stage(0.0, 0))
         self._whole, self._parts = Cutter(routes), dict[tuple[int, ...], Cutter]()
         self._buffers: dict[str, np.ndarray] = {}
@@ -180,17 +190,20 @@ class Pipeline:
         computed = FLOAT32 if routes.sums else dtype
         pooled = output.joined(transit.samples, computed)
         if keys := routes.keys[self.ranks.rank]:
-            into = pooled if self.device is CPU else None
-            pooled = to_host(self.engine.pool(transit.joined(self.device), keys, computed, into).values())
+            with self.engine._queue, self.engine._ordering:
+                plan = self.engine._plan_of_features(keys)
+                joined = checked_batch(plan, transit.joined(self.device))
+                into = pooled if self.device is CPU else self.device.rows(pooled.shape, computed)
+                pooled = to_host(self.engine._look_up(plan, joined, kernel_batch(plan, joined), into))
         self._lap("lookup")
         out = self.device.put(output.forward(pooled, transit.samples, transit.outgoing.divisors, dtype))
-        self.engine.bounds.add(transit.skipped)
+        self.engine._bounds.skipped += transit.skipped
         self._lap("output_dist")
         return trusted_keyed_tensor(routes.schema.keys, routes.schema.dims, out)
 
     def _checked_rules(self) -> int:
         """Refuse a step that shards cannot take exactly, and give a checksum of what the step does."""
-        checksum, seen, step = 0, {}, self.engine.now.step + 1
+        checksum, seen, step = 0, {}, self.engine._contents.step + 1
         for table, optimizer in self.entries.values():
             if optimizer is None:
                 continue
@@ -214,11 +227,11 @@ class Pipeline:
 
     def _backward(self, call: str, batch: AnyBatch, grad: GradientLike, limit: float | None) -> _Backward:
         transit, routes = self._receive(call, batch, outputs_named(self.schema, grad))
-        outgoing, schema, limit = transit.outgoing, routes.schema, checked_limit(limit)
+        outgoing, schema, limit = transit.outgoing, routes.schema, checked_max_gradient(limit)
         gradient = to_host(flat_gradient(schema, self.device, [outgoing.samples] * len(schema.keys), grad))
         if self.settings.check_finite and call != "sample_weight_gradients":
             weights = gradient[:0] if outgoing.weights is None else outgoing.weights
-            require_finite(CPU, {"grad": gradient, "the batch's weights": weights})
+            require_finite({"grad": gradient, "the batch's weights": weights})
         rules = self._checked_rules() if call == "update" else 0
         bits = -1 if limit is None else int(np.float32(abs(limit)).view(np.int32))
         limits, dtypes = self._agree_on_step(rules, bits, _DTYPES.index(gradient.dtype.name))
@@ -232,41 +245,45 @@ class Pipeline:
         keyed = trusted_keyed_tensor(keys, routes.dims(self.ranks.rank), joined)
         return _Backward(transit, transit.joined(self.device) if keys else None, keyed, limit)
 
-    def _commit(self, commit: Commit) -> None:
-        """The last agreement is part of the step's commit, so all ranks step or none does."""
-        self.ranks.agree(then=commit)
-
     def update(self, batch: AnyBatch, grad: GradientLike, max_gradient: float | None) -> None:
         transit, joined, gradient, limit = self._backward("update", batch, grad, max_gradient)
         if joined is None:
-            self.engine.apply({}, self._commit)
+            self.engine.apply({})
         else:
-            self.engine.update(joined, gradient, limit, self._commit)
-        self.engine.bounds.add(transit.skipped)
+            self.engine.update(joined, gradient, max_gradient=limit)
+        self.engine._bounds.skipped += transit.skipped
         self._lap("update")
 
     def gradients(self, batch: AnyBatch, grad: GradientLike, max_gradient: float | None) -> Gradients:
         transit, joined, gradient, limit = self._backward("gradients", batch, grad, max_gradient)
-        found = {} if joined is None else self.engine.gradients(joined, gradient, limit)
-        self.engine.bounds.add(transit.skipped)
+        found = {} if joined is None else self.engine.gradients(joined, gradient, max_gradient=limit)
+        self.engine._bounds.skipped += transit.skipped
         self._lap("update")
         return Gradients({name: found[name] for name in self.entries if name in found})
 
     def apply(self, gradients: Mapping[str, SparseGradient]) -> None:
         self._lap()
         self.begin("apply")
+        if self.settings.check_finite and isinstance(gradients, Mapping):
+            require_finite(
+                {
+                    f"the gradient of table {n!r}": g.values
+                    for n, g in gradients.items()
+                    if isinstance(g, SparseGradient)
+                }
+            )
         for table in gradients if isinstance(gradients, Mapping) else ():
             name = getattr(table, "name", table)
-            if name in self.entries and name not in self.engine.now.stores:
+            if name in self.entries and name not in self.engine._contents.stores:
                 raise ValueError(f"this rank holds no shard of table {name!r}")
         self._agree_on_step(self._checked_rules())
-        self.engine.apply(gradients, self._commit)
+        self.engine.apply(gradients)
         self._lap("update")
 
     def weight_gradients(self, batch: AnyBatch, grad: GradientLike) -> Array:
         transit, joined, gradient, _ = self._backward("sample_weight_gradients", batch, grad, None)
         if transit.outgoing.weights is None and (transit.outgoing.size or not transit.weighted):
             raise ValueError("the batch has no per-sample weights to take a gradient for")
-        found = None if joined is None else to_host(self.engine.weight_gradients(joined, gradient))
-        self.engine.bounds.add(transit.skipped)
+        found = None if joined is None else to_host(self.engine.sample_weight_gradients(joined, gradient))
+        self.engine._bounds.skipped += transit.skipped
         return self.device.put(transit.send_back(found))

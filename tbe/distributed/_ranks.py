@@ -21,7 +21,6 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from jagged.backend.runtime.commit import Commit
-from jagged.backend.runtime.locks import ProcessLock
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -81,7 +80,7 @@ class Ranks:
         self._types = {2: mpi.UINT16_T, 4: mpi.UINT32_T, 8: mpi.UINT64_T}  # bits are moved, never added
         self._requests: list[MPI.Request] = []  # of exchanges in the background; none outlives its call
         self._expected = False  # whether the other ranks will wait for another agreement in this call
-        self.turn, self._in_call = ProcessLock(), threading.Lock()
+        self.turn, self._in_call = threading.RLock(), threading.Lock()
 
         dropped = {token for token, old in _dropped.copy().items() if old.Get_size() == self.size}
         tokens, everyones = zip(*self._comm.allgather((secrets.token_hex(8), dropped)))
@@ -90,7 +89,7 @@ class Ranks:
         self._when_dropped = weakref.finalize(self, _dropped.__setitem__, tokens[0], self._comm)
 
     def close(self) -> None:
-        with self.turn():
+        with self.turn:
             if self._when_dropped.alive:
                 self._when_dropped.detach()
                 self._comm.Free()
@@ -101,7 +100,7 @@ class Ranks:
 
     def together(self, call: Callable[[], Result]) -> Result:
         """Make a call on every rank. What it raises on one, it raises on all."""
-        with self.turn():
+        with self.turn:
             if self.closed:
                 raise ValueError("this sharded collection has been closed")
             if self._in_call.locked():

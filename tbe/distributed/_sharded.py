@@ -14,11 +14,11 @@ from jagged._storage.files import FilePath
 from jagged.backend.devices import Device, follows_data, get_device
 from jagged.backend.dtypes import Array, dtype_named
 from optim import Optimizer, SparseGradient
+from tbe._calls.gradient import GradientLike
 from tbe._checkpoint.description import Description
 from tbe._checkpoint.folder import Checkpoint, Save, retrying
 from tbe._checkpoint.optimizers import checked_classes
 from tbe._collections.gradients import Gradients
-from tbe._engine.calls import GradientLike
 from tbe._tables.initial import initial_rows
 from tbe._tables.schema import Schema, listed
 from tbe._tables.shard import Kind, Shard
@@ -150,7 +150,7 @@ class ShardedEmbeddingBagCollection:
 
         The result serves as the batch of later calls. They raise what is wrong with any rank's batch.
         """
-        with self._pipeline.ranks.turn():
+        with self._pipeline.ranks.turn:
             return self._pipeline.input_dist(batch)
 
     @_collective
@@ -194,7 +194,7 @@ class ShardedEmbeddingBagCollection:
                 about = Description(self.tables, optimizers, pipeline.settings, self.step, {})
                 save.begin(about, self._requested, pipeline.plan.shards)
             ranks.agree()
-            pipeline.engine.read(lambda contents: save.write(ranks.rank, contents.stores))
+            pipeline.engine._read(lambda contents: save.write(ranks.rank, list(contents.stores.values())))
             ranks.agree()
             if ranks.rank == 0:
                 save.commit()
@@ -240,7 +240,7 @@ class ShardedEmbeddingBagCollection:
     @property
     def step(self) -> int:
         """How many calls of `update` and `apply` there have been."""
-        return self._pipeline.engine.now.step
+        return self._pipeline.engine._contents.step
 
     def _entry(self, table: str | Table) -> Entry:
         name, entries = table.name if isinstance(table, Table) else table, self._pipeline.entries
@@ -254,7 +254,7 @@ class ShardedEmbeddingBagCollection:
 
     def _store(self, table: str | Table) -> Store:
         entry, device = self._entry(table), self._device
-        if store := self._pipeline.engine.now.stores.get(entry.table.name):
+        if store := self._pipeline.engine._contents.stores.get(entry.table.name):
             return store
         no_rows = device.rows((0, entry.table.embedding_dim), dtype_named(entry.table.dtype))
         return _with_state(entry, no_rows, device)
@@ -278,7 +278,7 @@ class ShardedEmbeddingBagCollection:
 
     def bounds_errors(self) -> int:
         """How many ids, of all ranks, lookups and updates have skipped for being outside their tables."""
-        return self._pipeline.engine.bounds.skipped()
+        return self._pipeline.engine.bounds_errors()
 
     def profile(self) -> dict[str, Stage]:
         """This rank's `(seconds, bytes_sent)` so far, by stage. Time spent waiting for others counts."""

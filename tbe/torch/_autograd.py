@@ -15,9 +15,9 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from jagged import KeyedJaggedTensor
 from jagged._containers.keyed_tensor import trusted_keyed_tensor
+from tbe._calls.gradient import GradientLike
 from tbe._collections.loading import AnyCollection
 from tbe._collections.trainable import Trainable
-from tbe._engine.calls import GradientLike
 from tbe._tables.schema import Schema
 from tbe.torch._bypass import BypassWatch
 from tbe.torch._gradients import table_gradients
@@ -147,8 +147,8 @@ class UnfusedLookup(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: FunctionCtx, *grads: Tensor | None) -> Grads:
         _, lookup = ctx.saved_tensors, ctx.lookup
-        engine = lookup.bags._engine
-        with on_torch_stream(engine.device):
+        engine = lookup.bags
+        with on_torch_stream(engine._device):
             found = table_gradients(engine, lookup.batch, lookup.gradient(grads)) if _any(grads) else {}
         return None, None, None, *map(found.get, ctx.names)
 
@@ -169,9 +169,9 @@ class WeightGradient(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: FunctionCtx, *grads: Tensor | None) -> Grads:
         weights, lookup, found = ctx.saved_tensors[0], ctx.lookup, None
-        engine = lookup.bags._engine
+        engine = lookup.bags
         if _any(grads):
-            with on_torch_stream(engine.device):
-                array = engine.device.call(engine.weight_gradients, lookup.batch, lookup.gradient(grads))
+            with on_torch_stream(engine._device):
+                array = engine._device.call(engine._weight_gradients, lookup.batch, lookup.gradient(grads))
                 found = to_tensor(array).to(weights)
         return found, None, None, *grads

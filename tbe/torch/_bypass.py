@@ -58,7 +58,7 @@ class BypassWatch:
             _watch_optimizers()
             self._passes += 1
             self._versions = self._gradient_versions()
-            self._table_rates = [getattr(s.optimizer, "lr", None) for s in bags._engine.now.stores.values()]
+            self._table_rates = [getattr(s.optimizer, "lr", None) for s in bags._contents.stores.values()]
             _waiting[id(self)] = self
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:

@@ -11,8 +11,8 @@ from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, INT64, Array
 from optim import SparseGradient
 from optim._sparse_gradient import trusted_gradient
-from tbe._engine.calls import GradientLike
-from tbe._engine.engine import Engine
+from tbe._calls.gradient import GradientLike
+from tbe._collections.trainable import Trainable
 from tbe.torch._internals import mark_coalesced, rows_and_values
 from tbe.torch._tensors import array_on, to_tensor
 
@@ -28,23 +28,23 @@ def _borrowed(device: Device, tensor: Tensor) -> Array:
     return array_on(device, tensor.clone() if tensor.is_cpu else tensor)
 
 
-def table_gradients(engine: Engine, batch: BatchLike, grad: GradientLike) -> dict[str, Tensor]:
+def table_gradients(engine: Trainable, batch: BatchLike, grad: GradientLike) -> dict[str, Tensor]:
     """Sparse tensors in PyTorch's own memory. On the CPU the kernel writes there."""
     owners: dict[int, Tensor] = {}
 
-    def new_rows(shape: tuple[int, int]) -> Array:
+    def new_rows(shape: tuple[int, int], dtype: np.dtype) -> Array:
         array = np.from_dlpack(tensor := torch.empty(shape, dtype=torch.float32, device="cpu"))
         owners[id(array)] = tensor
         return array
 
-    found = engine.device.call(
-        engine.gradients, batch, grad, None, new_rows if engine.device is CPU else None
+    found = engine._device.call(
+        engine._gradients, batch, grad, None, False, new_rows if engine._device is CPU else None
     )
     return {
         name: sparse_tensor(
             to_tensor(gradient.rows).clone(),
             owners[id(gradient.values)] if owners else to_tensor(gradient.values).clone(),
-            engine.now.stores[name].weights.shape,
+            engine._contents.stores[name].weights.shape,
             coalesced=True,
         )
         for name, gradient in found.items()

@@ -46,13 +46,12 @@ class _TableModule(PickledByName, _internals.Module):
 
     @property
     def _steps_itself(self) -> bool:
-        return self._fused and isinstance(self.bags, Trainable) and bool(self.bags._engine.now.plan.updates)
+        return self._fused and isinstance(self.bags, Trainable) and bool(self.bags._plan().updates)
 
     # Lookups
 
     def _schema(self, features: Iterable[str] | None) -> Schema:
-        plan = self.bags._engine.now.plan
-        return (plan if features is None else plan.only(plan.schema.places_of_features(features))).schema
+        return self.bags._plan_of_features(features).schema
 
     @torch.compiler.disable
     def _look_up(
@@ -120,11 +119,13 @@ class _TableModule(PickledByName, _internals.Module):
         return super().named_modules(*arguments, **options)
 
     def _kept_from(self, convert: _internals.Convert) -> list[torch.nn.Module]:
-        engine = self.bags._engine
+        engine = self.bags
         kinds = (
-            [engine.settings.output_dtype] if self._tables is None else [t.dtype for t in self.bags.tables]
+            [engine._contents.settings.output_dtype]
+            if self._tables is None
+            else [t.dtype for t in self.bags.tables]
         )
-        place = place_of(engine.device)
+        place = place_of(engine._device)
         probes = [torch.empty(0, dtype=getattr(torch, dtype_named(k).name), device=place) for k in kinds]
         if all((p.dtype, p.device) == ((after := convert(p)).dtype, after.device) for p in probes):
             return []
@@ -140,7 +141,7 @@ class _TableModule(PickledByName, _internals.Module):
             self._tables.follow()
 
     def _saved(self) -> dict[str, Tensor]:
-        return fused_state(self.bags._engine) if self._tables is None else {}
+        return fused_state(self.bags) if self._tables is None else {}
 
     def _load(self, entries: dict[str, object], prefix: str, missing: list[str], errors: list[str]) -> None:
         self._follow()
@@ -148,7 +149,7 @@ class _TableModule(PickledByName, _internals.Module):
         for table, key in children.items():
             if key in entries:
                 entries[f"{prefix}{table}.weight"] = entries.pop(key)
-        absent = load_state(self.bags._engine, entries, prefix, errors)
+        absent = load_state(self.bags, entries, prefix, errors)
         if self._tables is None:
             missing += absent
             return
@@ -250,7 +251,7 @@ _RESERVED = {
 
 def _child_names(bags: AnyCollection) -> dict[str, str]:
     """PyTorch finds parameters by attribute, so a table called "type" is `type_`, and "a.b" is `a_b`."""
-    tables, names, taken = bags._engine.now.stores, {}, set(_RESERVED)
+    tables, names, taken = bags._contents.stores, {}, set(_RESERVED)
     for table in tables:
         name = table.replace(".", "_")
         while not name or name in taken or (name != table and name in tables):

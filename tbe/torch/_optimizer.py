@@ -73,7 +73,7 @@ class TableOptimizer(PickledByName, torch.optim.Optimizer):
             (owner, store, parameter)
             for owner in self._owners
             for name, parameter in owner.parameters().items()
-            if (store := owner.bags._engine.now.stores[name]).optimizer is not None
+            if (store := owner.bags._contents.stores[name]).optimizer is not None
         ]
 
     def _regrouped(self, old: list[Group]) -> list[Group]:
@@ -102,8 +102,8 @@ class TableOptimizer(PickledByName, torch.optim.Optimizer):
 
     def _show_counts(self) -> None:
         for parameter, (owner, store, shown) in self._tables.items():
-            now, seed = owner.bags._engine.now, owner.bags._engine.settings.seed
-            shown.update(zip(_COUNTS, (now.t(store.table.name) - 1, now.step, seed)))
+            now, seed = owner.bags._contents, owner.bags._contents.settings.seed
+            shown.update(zip(_COUNTS, (now.steps_by_table[store.table.name], now.step, seed)))
             self.state[parameter] = dict(shown)
 
     def follow(self) -> None:
@@ -164,13 +164,13 @@ class TableOptimizer(PickledByName, torch.optim.Optimizer):
         return loss
 
     def _step(self, owner: TableParameters) -> None:
-        engine = owner.bags._engine
+        engine = owner.bags
         tables = {table.store.table.name: p for p, table in self._tables.items() if table.owner is owner}
         stepped = {name: parameter for name, parameter in tables.items() if parameter.grad is not None}
         if stepped:
-            with on_torch_stream(engine.device):
-                gradients = {name: to_gradient(p.grad, engine.device) for name, p in stepped.items()}
-                engine.device.call(engine.apply, gradients, idle=tables.keys() - stepped.keys())
+            with on_torch_stream(engine._device):
+                gradients = {name: to_gradient(p.grad, engine._device) for name, p in stepped.items()}
+                engine._device.call(engine.apply, gradients)
             torch.autograd.graph.increment_version(list(stepped.values()))
 
     def state_dict(self) -> dict[str, Any]:
@@ -231,4 +231,4 @@ def _writer(owner: TableParameters, tables: list[tuple[_Table, State]]) -> Calla
     ]
     taken = {table.store.table.name: int(state.get("step", 0)) for table, state in tables}
     step, seed = (next((int(s[key]) for _, s in tables if key in s), None) for key in _COUNTS[1:])
-    return lambda: restore(owner.bags._engine, copies, step, taken, seed)
+    return lambda: restore(owner.bags, copies, step, taken, seed)

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagged.backend.runtime.commit import Commit
+from jagged.backend.runtime.signals import signals_held
+from tbe._collections.base import Tables, Watcher, takes_turns
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
-from tbe._engine.engine import Snapshot, Watcher
-from tbe._tables.store import Contents, Store
+from tbe._tables.store import Contents, Store, by_name
 from tbe.torch._gradients import sparse_tensor
 from tbe.torch._internals import own_weight, repoint, rows_and_values, weight_in_use
 from tbe.torch._state import restore
@@ -36,7 +36,10 @@ class _Binding(NamedTuple):
 
 def _holder(store: Store, pooled: bool) -> torch.nn.Module:
     """PyTorch's own classes, since `DistributedDataParallel` expects sparse gradients of no others."""
-    table, options = store.table, {"mode": store.table.pooling} if pooled else {}
+    table, options = (
+        store.table,
+        {"mode": store.table.pooling_of(next(iter(store.table.features)))} if pooled else {},
+    )
     return (torch.nn.EmbeddingBag if pooled else torch.nn.Embedding).from_pretrained(
         to_tensor(store.weights), not table.trainable, padding_idx=table.padding_idx, sparse=True, **options
     )
@@ -46,7 +49,7 @@ class TableParameters:
     """There is one for a collection, so modules that share the collection share their parameters."""
 
     def __init__(self, bags: AnyTrainable, holders: Holders | None) -> None:
-        engine, stores = bags._engine, bags._engine.now.stores
+        engine, stores = bags, bags._contents.stores
         for name, store in stores.items():
             if store.read_only:  # a write through the parameter would crash
                 raise ValueError(f"table {name!r} is read-only; for fused=False, load it with mmap_mode='c'")
@@ -54,17 +57,17 @@ class TableParameters:
         self.optimizers: weakref.WeakSet[Watcher] = weakref.WeakSet()
         self._bindings: dict[str, _Binding] = {}
         with on_torch_stream(bags._device), torch.inference_mode(False):
-            self.holders = holders or {name: _holder(store, engine.pooled) for name, store in stores.items()}
+            self.holders = holders or {name: _holder(store, engine._pooled) for name, store in stores.items()}
             for name, parameter in self.parameters().items():
                 if not (parameter.is_cpu and parameter.is_shared()):  # else it came from another process
                     self._bind(stores[name], parameter)
-        engine.watcher = weakref.ref(self)
+        engine._watcher = weakref.ref(self)
         self.follow()
 
     @classmethod
     def of(cls, bags: AnyTrainable, holders: Holders | None = None) -> "TableParameters":
         """`holders` are copies, whose parameters are to be put back on the copied collection's memory."""
-        existing = bags._engine.watcher()
+        existing = bags._watcher()
         return existing if isinstance(existing, cls) else cls(bags, holders)
 
     def parameters(self) -> dict[str, Tensor]:
@@ -100,24 +103,27 @@ class TableParameters:
 
         Copying instead would overwrite the old `data`, which its owner may mean to put back.
         """
-        engine, bound, parameters = self.bags._engine, self._bindings, self.parameters()
-        stores = engine.now.stores
+        engine, bound, parameters = self.bags, self._bindings, self.parameters()
+        stores = engine._contents.stores
         stale = [name for name in parameters if name in bound and bound[name].store is not stores[name]]
         moved = [name for name, p in parameters.items() if not (name in bound and bound[name].holds(p))]
         if self._following or not (stale or moved):
             return
 
-        def move_tables(now: Snapshot, _: Commit) -> Snapshot:
-            changed = {name: self._over(now.stores[name], parameters[name]) for name in moved}
-            return engine.snapshot({**now.stores, **changed}.values(), now.step, now.lags)
+        @takes_turns
+        def move_tables(bags: Tables) -> None:
+            changed = [self._over(stores[name], parameters[name]) for name in moved]
+            with signals_held():
+                for store in changed:
+                    bags._replace_store(store)
 
         try:
             self._following = True
             with on_torch_stream(self.bags._device), torch.inference_mode(False):
                 if moved:
-                    engine.device.call(engine.change, move_tables)
+                    engine._device.call(move_tables, engine)
                 for name in {*stale, *moved}:
-                    self._bind(engine.now.stores[name], parameters[name])
+                    self._bind(engine._contents.stores[name], parameters[name])
                 for optimizer in self.optimizers:
                     optimizer.follow()
         finally:
@@ -141,9 +147,9 @@ class TableParameters:
         """Take rank 0's, once. Ranks that rounded 16-bit rows by seeds of their own would drift apart."""
         if self._seed_shared or not ranks.require_backward_grad_sync:  # a pass that every rank takes
             return
-        self._seed_shared, engine = True, self.bags._engine
+        self._seed_shared, engine = True, self.bags
         if any(p.requires_grad and p.dtype != torch.float32 for p in self.parameters().values()):
-            seed = [engine.settings.seed]
+            seed = [engine._contents.settings.seed]
             torch.distributed.broadcast_object_list(seed, group=ranks.process_group, group_src=0)
             restore(engine, [], None, {}, seed[0])
 
@@ -156,6 +162,8 @@ class TableParameters:
         if all(name in bound and bound[name].parameter is weight for name, weight in weights.items()):
             self.follow()
             return self.bags, weights
-        engine = self.bags._engine
-        stores = [self._over(store, weights[name]) for name, store in engine.now.stores.items()]
-        return self.bags._around(Contents(stores, engine.pooled, engine.settings), engine.device), weights
+        engine = self.bags
+        stores = [self._over(store, weights[name]) for name, store in engine._contents.stores.items()]
+        return self.bags._around(
+            Contents(by_name(stores), engine._pooled, engine._contents.settings), engine._device
+        ), weights

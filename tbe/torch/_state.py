@@ -10,8 +10,8 @@ from torch import Tensor
 from jagged.backend.caller import warn
 from jagged.backend.devices import CPU, device_of
 from jagged.backend.dtypes import Array
-from jagged.backend.runtime.commit import Commit
-from tbe._engine.engine import Engine, Snapshot
+from jagged.backend.runtime.signals import signals_held
+from tbe._collections.base import Tables, takes_turns
 from tbe.torch._tensors import on_torch_stream, to_tensor
 
 Copies = Sequence[tuple[Array, Tensor | None]]  # a target and its source; None for zeros
@@ -37,45 +37,47 @@ def misfit(key: str, value: object, target: Array = _COUNT) -> str | None:
 
 
 def restore(
-    engine: Engine, copies: Copies, step: int | None, taken: Mapping[str, int], seed: int | None = None
+    engine: Tables, copies: Copies, step: int | None, taken: Mapping[str, int], seed: int | None = None
 ) -> None:
     """All or nothing. `taken` is how many steps a table's rule has taken; other tables keep their count."""
 
-    def prepare_writes(now: Snapshot, commit: Commit) -> Snapshot:
-        for array, source in copies:
-            target = to_tensor(array)
-            if source is None:
-                commit.add(target.zero_)
-            else:
-                commit.add(target.copy_, source.detach())
-        trained = [name for name, store in now.stores.items() if store.optimizer is not None]
-        counts = {name: taken.get(name, now.t(name) - 1) for name in trained}
-        total = max([now.step if step is None else step, *counts.values()])
-        settings = engine.settings if seed is None else dataclasses.replace(engine.settings, seed=seed)
-        commit.add(setattr, engine, "settings", settings)
-        return engine.snapshot(
-            now.stores.values(), total, {t: total - n for t, n in counts.items()}, settings
-        )
+    @takes_turns
+    def write(bags: Tables) -> None:
+        contents = bags._contents
+        targets = [to_tensor(array) for array, _ in copies]
+        with signals_held():
+            for target, (_, source) in zip(targets, copies):
+                target.zero_() if source is None else target.copy_(source.detach())
+            contents.steps_by_table.update(taken)
+            counts = [
+                n
+                for name, n in contents.steps_by_table.items()
+                if contents.stores[name].optimizer is not None
+            ]
+            contents.step = max([contents.step if step is None else step, *counts])
+            if seed is not None:
+                contents.settings = dataclasses.replace(contents.settings, seed=seed)
+            bags._plans = {}
 
-    with on_torch_stream(engine.device):
-        engine.device.call(engine.change, prepare_writes)
+    with on_torch_stream(engine._device):
+        engine._device.call(write, engine)
 
 
-def fused_state(engine: Engine) -> dict[str, Tensor]:
+def fused_state(engine: Tables) -> dict[str, Tensor]:
     """A table has a `step` of its own only if its rule has taken fewer than the collection."""
-    now, entries = engine.now, {}
-    with on_torch_stream(engine.device):
+    now, entries = engine._contents, {}
+    with on_torch_stream(engine._device):
         for name, store in now.stores.items():
             entries[f"{name}.weight"] = to_tensor(store.weights)
             entries.update({f"{name}.state.{key}": to_tensor(array) for key, array in store.state.items()})
-            if store.optimizer is not None and now.lags.get(name):
-                entries[f"{name}.step"] = torch.tensor(now.t(name) - 1)
+            if store.optimizer is not None and now.steps_by_table[name] != now.step:
+                entries[f"{name}.step"] = torch.tensor(now.steps_by_table[name])
     return {**entries, "step": torch.tensor(now.step)}
 
 
-def load_state(engine: Engine, entries: dict[str, object], prefix: str, errors: list[str]) -> list[str]:
+def load_state(engine: Tables, entries: dict[str, object], prefix: str, errors: list[str]) -> list[str]:
     """Take the keys of `fused_state` out of `entries`, and load them if all fit. Returns those missing."""
-    stores, step_key = engine.now.stores, f"{prefix}step"
+    stores, step_key = engine._contents.stores, f"{prefix}step"
     targets: dict[str, Array] = {}
     for name, store in stores.items():
         targets[f"{prefix}{name}.weight"] = store.weights

@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
@@ -17,7 +18,7 @@ import llvmlite
 import numba
 import numpy as np
 
-from jagged.backend.caller import best_effort, is_ours
+from jagged.backend.caller import is_ours
 from jagged.backend.compiler.numba_internals import cache_root
 
 _DIGEST_BYTES = 32
@@ -92,14 +93,15 @@ class DiskCache:
 
     def load(self, target: str) -> bytes | None:
         stored = b""
-        with best_effort():
+        with suppress(OSError):
             stored = self._path(target).read_bytes()
-        digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        digest = stored[:_DIGEST_BYTES]
+        content = stored[_DIGEST_BYTES:]
         return content if hashlib.sha256(content).digest() == digest else None
 
     def save(self, target: str, content: bytes) -> None:
         path = self._path(target)
-        with best_effort():
+        with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:
                 draft = Path(folder, path.name)

@@ -1,5 +1,7 @@
 """The CPU as a device."""
 
+import ctypes
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,9 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jagged.backend.kernels import ItemKernel
 from jagged.backend.runtime import threads
-from jagged.backend.runtime.commit import Commit
-from jagged.backend.runtime.device import Device
-from jagged.backend.runtime.memory import address_of, aligned_array
+from jagged.backend.runtime.device import Device, Launch, no_launch
+from jagged.backend.runtime.memory import aligned_array
 
 _ALIGNED_FROM = 1 << 15  # elements; fewer would not repay the time that aligning takes
 
@@ -18,7 +19,6 @@ _ALIGNED_FROM = 1 << 15  # elements; fewer would not repay the time that alignin
 class Cpu(Device):
     name = label = "cpu"
     xp = np
-    address = staticmethod(address_of)
 
     def contiguous(self, array: ArrayLike, dtype: DTypeLike | None = None) -> np.ndarray:
         array = np.asarray(array, dtype, order="C")
@@ -41,14 +41,30 @@ class Cpu(Device):
             return np.empty(shape, dtype)
         return aligned_array(shape, np.dtype(dtype), zeroed, sparse)
 
+    def address(self, array: np.ndarray) -> int:
+        try:  # This is four times as fast as the general way, which a small lookup notices.
+            return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type,unused-ignore]
+        except (TypeError, ValueError):  # The array is read-only, strided, empty or bfloat16.
+            return array.ctypes.data
+
+    def prepare(
+        self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0
+    ) -> Launch:
+        if not items:
+            return no_launch
+        # Running no items compiles the kernel.
+        kernel.on_cpu()(0, 1, np.zeros(1, np.int64), 0, arguments)
+        return functools.partial(self.launch, kernel, items, *arguments, work=work)
+
     def launch(
-        self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0,
-        commit: Commit | None = None,
-    ) -> None:  # fmt: skip
-        if items:
-            count = threads.threads_for(work)
-            chunk = items if count == 1 else max(1, items // (16 * count))
-            threads.run([(kernel.on_cpu(), (np.zeros(1, np.int64), items, chunk, arguments))], count, commit)
+        self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0
+    ) -> None:
+        if not items:
+            return
+        count = threads.threads_for(work)
+        if count > 1:  # Compile first, since Ctrl-C is held back while several threads run.
+            kernel.on_cpu()(0, 1, np.zeros(1, np.int64), 0, arguments)
+        threads.run([(kernel.on_cpu(), (np.zeros(1, np.int64), items, arguments))], count)
 
 
 CPU: Device = Cpu()

@@ -3,19 +3,19 @@
 import abc
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
-from typing import Protocol, TypeVar, cast
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import ItemKernel
-from jagged.backend.runtime.commit import Commit
 
 Result = TypeVar("Result")
+Launch = Callable[[], None]  # a kernel, compiled and given its arguments; calling it runs the kernel once
 
 # What `device.xp` offers on CUDA: CuPy functions that only queue work. `nonzero`, `unique`,
 # `bincount`, boolean masks and `repeat` by an array all wait for the device, so they are left out.
@@ -32,7 +32,7 @@ class DeviceCounts:
 
     launches: int = 0  # of this library's kernels
     uploads: int = 0  # by this library; they do not make the host wait
-    reads: int = 0  # by anyone; each one makes the host wait
+    reads: int = 0  # by this library; each one makes the host wait
 
 
 class Reporter(Protocol):
@@ -40,22 +40,13 @@ class Reporter(Protocol):
 
 
 counters: list[DeviceCounts] = []  # those that are counting now
-# By id: those that speak once the host has waited anyway, and then take themselves out.
+# These have counts waiting on a GPU. They report after the next read, when the host has waited anyway.
 after_next_read: weakref.WeakValueDictionary[int, Reporter] = weakref.WeakValueDictionary()
 
 
 def count(what: str) -> None:
     for counts in counters:
         vars(counts)[what] += 1
-
-
-class _NoContext:
-    """As `contextlib.nullcontext`, but with C functions for methods, which a small lookup notices."""
-
-    __enter__, __exit__ = "".format, "".format
-
-
-NO_CONTEXT = cast(AbstractContextManager[None], _NoContext())
 
 
 class Device(abc.ABC):
@@ -101,16 +92,22 @@ class Device(abc.ABC):
         """Where the array's first element lies."""
 
     @abc.abstractmethod
-    def launch(
-        self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0,
-        commit: Commit | None = None,
-    ) -> None:  # fmt: skip
-        """Run `kernel` on each item; or compile it now, and leave the running to `commit`.
+    def prepare(
+        self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0
+    ) -> Launch:
+        """Compile `kernel` for these arguments, and run nothing yet.
 
         `lanes`, a power of two up to 32, is the CUDA threads per item. `work` is the bytes that
         the launch moves, from which the CPU picks its thread count. Arguments are contiguous
         arrays of this device, integers, `np.float32` scalars, and tuples and named tuples of those.
+        The caller must keep alive any array of which it passes only the address.
         """
+
+    def launch(
+        self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0
+    ) -> None:
+        """Run `kernel` on each item. The arguments are those of `prepare`."""
+        self.prepare(kernel, items, *arguments, lanes=lanes, work=work)()
 
     def call(self, function: Callable[..., Result], /, *arguments: object, **options: object) -> Result:
         """Call `function` with this device current, which operators on its arrays need."""
@@ -118,18 +115,23 @@ class Device(abc.ABC):
 
     def ordering(self) -> AbstractContextManager[None]:
         """A reusable context. Work queued in it waits for all that was queued in it before, on any stream."""
-        return NO_CONTEXT
+        return nullcontext()
 
     def hold(self, *things: object) -> None:
         """Keep `things` alive until the work queued so far has run."""
         return
 
 
+def no_launch() -> None:
+    """The launch of a kernel that has no items."""
+
+
 def packed(
     arrays: Sequence[np.ndarray], dtypes: Sequence[DTypeLike], allocate: Callable[[int], np.ndarray]
 ) -> tuple[np.ndarray, list[slice]]:
     """The arrays in one block of bytes, and where each lies."""
-    spans, end = [], 0
+    spans = []
+    end = 0
     for array, dtype in zip(arrays, dtypes):
         start = -(-end // 16) * 16
         end = start + array.size * np.dtype(dtype).itemsize

@@ -6,9 +6,8 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,9 +15,8 @@ from numpy.typing import DTypeLike
 from jagged.backend.compiler.numba_internals import import_cuda_compiler
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import ItemKernel
-from jagged.backend.runtime.commit import Commit
 from jagged.backend.runtime.cpu import CPU
-from jagged.backend.runtime.device import NON_BLOCKING, Device, Result, count, packed
+from jagged.backend.runtime.device import NON_BLOCKING, Device, Launch, Result, count, no_launch, packed
 from jagged.backend.runtime.launcher import Launcher
 from jagged.backend.runtime.memory import format_bytes
 
@@ -29,10 +27,6 @@ if TYPE_CHECKING:
 STAGING_BYTES = 64 << 20  # a larger array goes in pieces: pinning a whole table would double its memory
 _PIECES_IN_FLIGHT = 4
 _MOST_HELD = 64  # calls and uploads; a host that ran further ahead would only fill the memory
-_READS = (
-    *("get", "item", "tolist", "tobytes"),
-    *("__bool__", "__int__", "__float__", "__repr__", "__str__", "__format__"),
-)
 _INSTALL = (
     "device='cuda' needs an NVIDIA GPU, CuPy and numba-cuda: install jagged-tbe with the extra "
     "'cuda12' or 'cuda13' (pip install '.[cuda13]'), or set NUMBA_ENABLE_CUDASIM=1 to simulate one"
@@ -55,42 +49,17 @@ def import_cupy() -> ModuleType:
 class _ThreadState(threading.local):
     gpu: "Gpu | None" = None  # the one that `Gpu.call` has made current
     used: list[object] = []  # what that call has given to kernels
-    fetching = False
 
 
 _thread = _ThreadState()
 
 
-def _counted(read: Callable[..., Result]) -> Callable[..., Result]:
-    def counted(*arguments: object, **options: object) -> Result:
-        if _thread.fetching:
-            return read(*arguments, **options)
-        count("reads")
-        return _fetching(read, *arguments, **options)
-
-    return counted
-
-
-def _fetching(read: Callable[..., Result], *arguments: object, **options: object) -> Result:
-    """One read, however many of CuPy's methods it passes through."""
-    try:
-        _thread.fetching = True
-        return read(*arguments, **options)
-    finally:
-        _thread.fetching = False
-
-
-def counting_users_reads(array_type: type) -> AbstractContextManager[object]:
-    """While it is entered, the methods that bring a CuPy array to the host count as reads."""
-    from unittest import mock
-
-    methods: dict[str, Any] = {name: _counted(getattr(array_type, name)) for name in _READS}
-    return mock.patch.multiple(array_type, **methods)
-
-
 class _Ordering:
+    """Work queued in this context waits for all that was queued in it before, on any stream."""
+
     def __init__(self, cuda: ModuleType) -> None:
-        self._cuda, self._done = cuda, cuda.Event(disable_timing=True)
+        self._cuda = cuda
+        self._done = cuda.Event(disable_timing=True)
         self._last: tuple[int, int] | None = None
 
     def __enter__(self) -> None:
@@ -111,7 +80,9 @@ class Gpu(Device):
 
     def __init__(self, ordinal: int) -> None:
         self._cupy = cupy = import_cupy()
-        self._ordinal, self.label, self._runtime = ordinal, f"cuda:{ordinal}", cupy.cuda.runtime
+        self._ordinal = ordinal
+        self._runtime = cupy.cuda.runtime
+        self.label = f"cuda:{ordinal}"
         if ordinal >= (present := self._runtime.getDeviceCount()):
             raise ValueError(f"there is no {self.label}: this process sees {present} GPU(s)")
         functions = {name: functools.partial(self.call, getattr(cupy, name)) for name in NON_BLOCKING}
@@ -189,7 +160,8 @@ class Gpu(Device):
             return self.call(self.put, array)
         array = CPU.contiguous(array)
         out = self.rows(array.shape, array.dtype)
-        source, target = array.reshape(-1).view(np.uint8), out.reshape(-1).view(np.uint8)
+        source = array.reshape(-1).view(np.uint8)
+        target = out.reshape(-1).view(np.uint8)
         pieces: list[Event] = []
         for start in range(0, len(source), STAGING_BYTES):
             if len(pieces) >= _PIECES_IN_FLIGHT:
@@ -212,7 +184,7 @@ class Gpu(Device):
         return [block[span].view(dtype) for dtype, span in zip(dtypes, spans)]
 
     def fetch(self, array: "CupyArray") -> np.ndarray:
-        return self.call(_fetching, array.get)
+        return self.call(array.get)
 
     def rows(
         self, shape: tuple[int, ...], dtype: DTypeLike, *, zeroed: bool = False, sparse: bool = False
@@ -226,16 +198,17 @@ class Gpu(Device):
     def address(self, array: "CupyArray") -> int:
         return array.data.ptr
 
-    def launch(
-        self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0,
-        commit: Commit | None = None,
-    ) -> None:  # fmt: skip
+    def prepare(
+        self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0
+    ) -> Launch:
         if _thread.gpu is not self:
-            self.call(Gpu.launch, self, kernel, items, *arguments, lanes=lanes, commit=commit)
-        elif items:  # a grid of no blocks is an invalid launch
-            if self._several_streams:
-                _thread.used.append(arguments)
-            self._launcher.launch(
-                kernel, items, arguments, lanes, self._cupy.cuda.get_current_stream().ptr, commit
-            )
-            count("launches")
+            launch = self.call(self.prepare, kernel, items, *arguments, lanes=lanes)
+            return functools.partial(self.call, launch)
+        if not items:  # A grid of no blocks is an invalid launch.
+            return no_launch
+        if self._several_streams:
+            _thread.used.append(arguments)
+        count("launches")
+        return self._launcher.prepare(
+            kernel, items, arguments, lanes, self._cupy.cuda.get_current_stream().ptr
+        )

@@ -19,7 +19,7 @@ import numpy as np
 from jagged.backend.compiler.cache import DiskCache, fingerprint
 from jagged.backend.compiler.numba_internals import Cubin, array_parameters, compile_cubin, describe_type
 from jagged.backend.kernels import ItemKernel
-from jagged.backend.runtime.commit import Commit
+from jagged.backend.runtime.device import Launch
 
 _BLOCK = 128
 _MAX_BLOCKS = 1 << 16
@@ -39,7 +39,8 @@ def _flatten(arguments: tuple[Any, ...], values: list[object], kinds: list[objec
         else:
             if not argument.flags.c_contiguous:
                 raise ValueError("a kernel takes only contiguous arrays")
-            shape, dtype = argument.shape, argument.dtype
+            shape = argument.shape
+            dtype = argument.dtype
             values += (argument.size, dtype.itemsize, argument.data.ptr, *shape, *argument.strides)
             kinds += (dtype, len(shape))
 
@@ -77,13 +78,13 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 @cache
 def _launch_kernel() -> Callable[..., int]:
-    """The driver's own function. Its wrapper in cuda.bindings runs Python code, which a `Commit` may not."""
+    """The driver's own function. Its wrapper in cuda.bindings takes longer than the launch does."""
     launch = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuLaunchKernel
     launch.argtypes = [ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3]
     return launch
 
 
-class _Prepared:
+class _LoadedKernel:
     """A kernel, loaded on one GPU, for one kind of arguments."""
 
     def __init__(self, cubin: Cubin, codes: list[str]) -> None:
@@ -97,28 +98,35 @@ class _Prepared:
             )
         self.module = _checked(driver.cuModuleLoadData(cubin.code))
         function = _checked(driver.cuModuleGetFunction(self.module, cubin.name.encode()))
-        self.launch = partial(_launch_kernel(), int(function))
-        self.format = struct.Struct("".join(f"{code}{_SLOT - struct.calcsize(code)}x" for code in codes))
-        self.idle: list[tuple[bytearray, int]] = []  # the driver is done with a block when a launch returns
+        self._function = int(function)
+        self._format = struct.Struct("".join(f"{code}{_SLOT - struct.calcsize(code)}x" for code in codes))
+        self._idle: list[tuple[bytearray, int]] = []  # the driver is done with a block when a launch returns
 
-    def block(self) -> tuple[bytearray, int]:
-        """Room for the parameters, and the address of a list of pointers to them, which follows."""
+    def _new_block(self) -> tuple[bytearray, int]:
+        """Return room for the parameters, and the address of the list of pointers to them that follows."""
+        size = self._format.size
+        block = bytearray(2 * size)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(block))
+        struct.pack_into(f"{size // _SLOT}Q", block, size, *range(address, address + size, _SLOT))
+        return block, address + size
+
+    def launch(self, blocks: int, stream: int, parameters: list[object], keep_alive: object) -> None:
         try:
-            return self.idle.pop()
+            block, pointers = self._idle.pop()
         except IndexError:
-            size = self.format.size
-            block = bytearray(2 * size)
-            address = ctypes.addressof(ctypes.c_char.from_buffer(block))
-            struct.pack_into(f"{size // _SLOT}Q", block, size, *range(address, address + size, _SLOT))
-            return block, address + size
+            block, pointers = self._new_block()
+        self._format.pack_into(block, 0, *parameters)
+        _check(_launch_kernel()(self._function, blocks, 1, 1, _BLOCK, 1, 1, 0, stream, pointers, 0))
+        self._idle.append((block, pointers))
 
 
 class Launcher:
     """Launches on one GPU, which must be current. `target` names all else that a cubin depends on."""
 
     def __init__(self, ordinal: int, target: str) -> None:
-        self._ordinal, self._target = ordinal, target
-        self._prepared: dict[tuple[object, ...], _Prepared] = {}
+        self._ordinal = ordinal
+        self._target = target
+        self._loaded: dict[tuple[object, ...], _LoadedKernel] = {}
 
     def _cubin(self, function: Callable[..., None], name: str, arguments: tuple[object, ...]) -> Cubin:
         kinds = tuple(numba.typeof(_on_host(argument)) for argument in arguments)
@@ -130,27 +138,15 @@ class Launcher:
         cache.save(target, pickle.dumps(tuple(cubin)))
         return cubin
 
-    def launch(
-        self, kernel: ItemKernel, items: int, arguments: tuple[object, ...], lanes: int, stream: int,
-        commit: Commit | None,
-    ) -> None:  # fmt: skip
-        values: list[object] = [items]
+    def prepare(
+        self, kernel: ItemKernel, items: int, arguments: tuple[object, ...], lanes: int, stream: int
+    ) -> Launch:
+        parameters: list[object] = [items]
         kinds: list[object] = [kernel, lanes]
-        _flatten(arguments, values, kinds)
-        prepared = self._prepared.get(key := tuple(kinds))
-        if prepared is None:
+        _flatten(arguments, parameters, kinds)
+        loaded = self._loaded.get(key := tuple(kinds))
+        if loaded is None:
             cubin = self._cubin(kernel.on_cuda(lanes), kernel.body.__name__, (int(items), arguments))
-            prepared = self._prepared[key] = _Prepared(cubin, [*_codes((int(items), arguments))])
-        block = prepared.block()
-        prepared.format.pack_into(block[0], 0, *values)
+            loaded = self._loaded[key] = _LoadedKernel(cubin, [*_codes((int(items), arguments))])
         blocks = min(-(-int(items) * lanes // _BLOCK), _MAX_BLOCKS)
-        call = (blocks, 1, 1, _BLOCK, 1, 1, 0, stream, block[1], 0)
-        if commit is None:
-            _check(prepared.launch(*call))
-            prepared.idle.append(block)
-        else:
-            results, place = commit.results, len(commit.calls)
-            commit.kept.append(arguments)
-            commit.add(prepared.launch, *call)
-            commit.add(prepared.idle.append, block)
-            commit.afterwards.append(lambda: _check(results[place]))
+        return partial(loaded.launch, blocks, stream, parameters, keep_alive=arguments)

@@ -1,4 +1,6 @@
-"""A lock that survives a fork."""
+"""A lock that a fork waits for, so that the child never inherits half a step."""
+
+from __future__ import annotations
 
 import os
 import threading
@@ -6,43 +8,31 @@ import weakref
 
 import jagged.backend.compiler.numba_internals  # noqa: F401  (it must register for forks first: see below)
 
-
-class ProcessLock:
-    """`with lock():` excludes other threads. A forked child gets its own, never one left held."""
-
-    def __init__(self) -> None:
-        self._by_process: dict[int, threading.RLock] = {}
-
-    def __call__(self) -> threading.RLock:
-        process = os.getpid()
-        return self._by_process.get(process) or self._by_process.setdefault(process, threading.RLock())
-
-
-_write_locks: "weakref.WeakValueDictionary[int, ProcessLock]" = weakref.WeakValueDictionary()
+_locks: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
 _forking = threading.local()
 
 
-class WriteLock(ProcessLock):
-    """A fork waits for this lock, so that the child never inherits half a step."""
+def fork_safe_lock() -> threading.RLock:
+    """A reentrant lock that no other thread holds while the process forks."""
+    lock = threading.RLock()
+    _locks[id(lock)] = lock
+    return lock
 
-    def __init__(self) -> None:
-        super().__init__()
-        _write_locks[id(self)] = self
 
-
-def _hold_writers() -> None:
+def _acquire_all() -> None:
     _forking.held = []
-    for reference in _write_locks.valuerefs():
+    for reference in _locks.valuerefs():
         if (lock := reference()) is not None:
-            lock().acquire()
-            _forking.held.append(lock())
+            lock.acquire()
+            _forking.held.append(lock)
 
 
-def _release_writers() -> None:
+def _release_all() -> None:
+    """A child keeps the id of the thread that forked, so it may release these too."""
     while _forking.held:
         _forking.held.pop().release()
 
 
 # Handlers registered later run earlier, so a writer that is compiling can still take Numba's lock.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_hold_writers, after_in_parent=_release_writers)
+    os.register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_release_all)

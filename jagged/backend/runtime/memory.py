@@ -5,11 +5,10 @@ import math
 import mmap
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-
-from jagged.backend.caller import best_effort
 
 CACHE_LINE = 64
 _MAPPED_FROM = 4 << 20
@@ -44,13 +43,13 @@ def format_bytes(size: float) -> str:
 def available_memory() -> float:
     """The bytes that this process could still fill, or infinity where the system does not say."""
     limit = math.inf
-    with best_effort(AttributeError, ValueError):
+    with suppress(AttributeError, ValueError):
         limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with best_effort(KeyError):
+    with suppress(FileNotFoundError, PermissionError, KeyError):
         fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
         limit = (int(fields["MemAvailable:"]) + int(fields["SwapFree:"])) * 1024
     for cap, used, droppable in _CGROUP_FILES:
-        with best_effort(ValueError, KeyError):
+        with suppress(FileNotFoundError, PermissionError, ValueError, KeyError):
             allowed, taken = (int((_CGROUP / name).read_text()) for name in (cap, used))
             stat = dict(map(str.split, (_CGROUP / cap).with_name("memory.stat").read_text().splitlines()))
             limit = min(limit, max(allowed - taken + sum(int(stat[name]) for name in droppable), 0))
@@ -67,13 +66,6 @@ def require_memory(size: int, purpose: str) -> None:
         )
 
 
-def address_of(array: np.ndarray) -> int:
-    try:  # four times as fast as the general way, which a small lookup notices
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type,unused-ignore]
-    except (TypeError, ValueError):  # read-only, strided, empty or bfloat16
-        return array.ctypes.data
-
-
 def _untouched_pages(size: int, sparse: bool) -> np.ndarray:
     try:
         if os.name == "nt":
@@ -82,8 +74,9 @@ def _untouched_pages(size: int, sparse: bool) -> np.ndarray:
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot reserve {format_bytes(size)} ({size} bytes) of address space") from error
     # Huge pages speed up random rows, but one touched row then costs 2 MiB.
-    with best_effort(AttributeError):
-        pages.madvise(mmap.MADV_NOHUGEPAGE if sparse or size > available_memory() / 4 else mmap.MADV_HUGEPAGE)
+    small_pages = sparse or size > available_memory() / 4
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_NOHUGEPAGE if small_pages else mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
 
 
@@ -96,4 +89,5 @@ def aligned_array(shape: tuple[int, ...], dtype: np.dtype, zeroed: bool, sparse:
         raw = _untouched_pages(size + alignment, sparse)
     else:
         raw = (np.zeros if zeroed else np.empty)(size + alignment, np.uint8)
-    return np.ndarray(shape, dtype, raw, -address_of(raw) % alignment)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw))  # type: ignore[arg-type,unused-ignore]
+    return np.ndarray(shape, dtype, raw, -address % alignment)

@@ -11,10 +11,8 @@ from numpy.typing import DTypeLike
 from jagged.backend.compiler import interpreter
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import ItemKernel
-from jagged.backend.runtime import threads
-from jagged.backend.runtime.commit import Commit
 from jagged.backend.runtime.cpu import CPU
-from jagged.backend.runtime.device import NON_BLOCKING, Device, count, packed
+from jagged.backend.runtime.device import NON_BLOCKING, Device, Launch, count, no_launch, packed
 from jagged.backend.runtime.simulated_array import SimulatedArray, on_device, unwrap
 
 # Each CUDA thread is a Python thread, so launches are kept tiny and stride over their items.
@@ -69,14 +67,13 @@ class SimulatedCuda(Device):
         interpreter.MEMORY.expose(unwrap(array))
         return CPU.address(unwrap(array))
 
-    def launch(
-        self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0,
-        commit: Commit | None = None,
-    ) -> None:  # fmt: skip
-        if items:
-            count("launches")
-            simulate = partial(self.simulate, kernel, items, lanes, unwrap(arguments))
-            simulate() if commit is None else threads.run_python(simulate, commit)
+    def prepare(
+        self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0
+    ) -> Launch:
+        if not items:
+            return no_launch
+        count("launches")
+        return partial(self.simulate, kernel, items, lanes, unwrap(arguments))
 
     def simulate(self, kernel: ItemKernel, items: int, lanes: int, arguments: tuple[object, ...]) -> None:
         from numba import cuda

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from jagged._containers.view import key_offsets
+from jagged import KeyedJaggedTensor
 from jagged.backend import rows
 from jagged.backend.compiler.emitter import Buffer, Emitter, Vector
 from jagged.backend.compiler.primitives import primitive
@@ -13,7 +13,6 @@ from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.formats import Dense, Format
 from jagged.backend.kernels import ItemKernel, item_kernel
 from jagged.backend.rows import RowShape
-from tbe._engine.calls import Call
 from tbe._tables.fields import (
     ADDRESS,
     BAGS,
@@ -25,12 +24,12 @@ from tbe._tables.fields import (
     ROWS,
     START,
     STRIDE,
-    Bags,
+    KernelBatch,
     bag_bounds,
     count_ids,
     report_bad_ids,
 )
-from tbe._tables.plan import Group
+from tbe._tables.plan import Group, Plan
 
 _IDS_AHEAD = 16  # how far the CPU prefetches
 _ONE = np.float32(1)
@@ -65,12 +64,14 @@ def _route_kernel(shape: RowShape, table_rows: Format, gradients: Dense, routed:
 
     @item_kernel
     def route_bag(
-        item: int, lane: int, lanes: int, first: int, samples: int, bags: Bags, gradient: int, out: int
+        item: int, lane: int, lanes: int, first: int, batch: KernelBatch, gradient: int, out: int
     ) -> None:
-        feature, sample, ids = bags.features[first + item // samples], item % samples, bags.ids
+        feature = batch.features[first + item // batch.samples]
+        sample = item % batch.samples
+        ids = batch.ids
         if sample >= feature[BAGS]:
             return
-        start, stop = bag_bounds(bags, feature[FIRST_BAG] + sample)
+        start, stop = bag_bounds(batch, feature[FIRST_BAG] + sample)
         best, count = new_row(), 0
         for i in range(start, stop):
             row = int(ids[i])
@@ -96,24 +97,28 @@ def _dot_kernel(shape: RowShape, table_rows: Format, gradients: Dense) -> ItemKe
 
     @item_kernel
     def dot_bag(
-        item: int, lane: int, lanes: int, first: int, samples: int, bags: Bags, gradient: int, out: Array
+        item: int, lane: int, lanes: int, first: int, batch: KernelBatch, gradient: int, out: Array
     ) -> None:
-        feature, sample, ids = bags.features[first + item // samples], item % samples, bags.ids
+        feature = batch.features[first + item // batch.samples]
+        sample = item % batch.samples
+        ids = batch.ids
         if sample >= feature[BAGS]:
             return
-        start, stop = bag_bounds(bags, feature[FIRST_BAG] + sample)
-        table, limit, padding = feature[ADDRESS], feature[ROWS], feature[PADDING]
+        start, stop = bag_bounds(batch, feature[FIRST_BAG] + sample)
+        table = feature[ADDRESS]
+        num_rows = feature[ROWS]
+        padding = feature[PADDING]
         products = out[feature[COPY]]
-        count = max(1, count_ids(ids, start, stop, limit, padding)) if feature[POOLING] == MEAN else 1
+        count = max(1, count_ids(ids, start, stop, num_rows, padding)) if feature[POOLING] == MEAN else 1
         upstream = new_row()
         add_row(upstream, gradient + (feature[START] + sample * feature[STRIDE]) * itemsize, _ONE)
         for i in range(start, stop):
             later = int(ids[np.uint64(min(i + _IDS_AHEAD, len(ids) - 1))])
-            prefetch_row(table + max(0, min(later, limit)) * row_bytes)
+            prefetch_row(table + max(0, min(later, num_rows)) * row_bytes)
             row = int(ids[np.uint64(i)])
-            if not 0 <= row < limit:
+            if not 0 <= row < num_rows:
                 if lane == 0:
-                    report_bad_ids(bags, feature[FIRST_BAG] + sample, 1)
+                    report_bad_ids(batch, feature[FIRST_BAG] + sample, 1)
             elif row != padding:
                 product = dot_row(upstream, table + row * row_bytes)
                 if lane == 0:
@@ -122,51 +127,50 @@ def _dot_kernel(shape: RowShape, table_rows: Format, gradients: Dense) -> ItemKe
     return dot_bag
 
 
-def _launch(kernel: ItemKernel, call: Call, group: Group, gradient: Array, out: Array | int) -> None:
-    plan, samples, features = call.plan, call.layout.samples, group.features
-    arguments = (features.start, samples, call.bags, plan.device.address(gradient), out)
-    work = len(call.bags.ids) * plan.row_bytes * len(features) // len(call.bags.features)
-    plan.device.launch(kernel, len(features) * samples, *arguments, lanes=group.shape.lanes, work=work)
+def _launch(
+    kernel: ItemKernel, plan: Plan, batch: KernelBatch, group: Group, gradient: Array, out: Array | int
+) -> None:
+    items = len(group.features) * batch.samples
+    arguments = group.features.start, batch, plan.device.address(gradient), out
+    work = len(batch.ids) * plan.row_bytes * len(group.features) // len(batch.features)
+    plan.device.launch(kernel, items, *arguments, lanes=group.shape.lanes, work=work)
 
 
-def gradient_sources(call: Call, gradient: Array) -> list[Array]:
+def route_to_maxima(plan: Plan, batch: KernelBatch, gradient: Array) -> list[Array]:
     """For each group to update, the array that holds its ids' gradients.
 
-    Under max pooling that has a row per id, with zeros in the columns that the id did not win.
+    Under max pooling that has a row for each id, with zeros in the columns that the id did not win.
     """
-    plan, device = call.plan, call.plan.device
-    if plan.schema.by_max is None:
-        return [gradient] * len(plan.updates)
     routed: dict[int, Array] = {}  # by dim
     for group in plan.updates:
         if group.maximum:
             if (dim := group.shape.dim) not in routed:
-                routed[dim] = device.rows((plan.copies * len(call.bags.ids), dim), FLOAT32)
-            formats = plan.format_of(gradient), Dense.on(device.name, "float32", 4 * dim)
+                routed[dim] = plan.device.rows((plan.copies * len(batch.ids), dim), FLOAT32)
+            formats = plan.format_of(gradient), plan.gradient_format(group, routed[dim])
             kernel = _route_kernel(group.shape, group.rows, *formats)
-            _launch(kernel, call, group, gradient, device.address(routed[dim]))
+            _launch(kernel, plan, batch, group, gradient, plan.device.address(routed[dim]))
     return [routed[group.shape.dim] if group.maximum else gradient for group in plan.updates]
 
 
-def dot_rows(call: Call, gradient: Array) -> Array:
+def dot_rows(plan: Plan, batch: KernelBatch, gradient: Array) -> Array:
     """Each id's row, dotted with its bag's row of `gradient`: a line for each table that a feature feeds."""
-    plan = call.plan
-    out = plan.device.xp.zeros((plan.copies, len(call.bags.ids)), FLOAT32)
+    out = plan.device.xp.zeros((plan.copies, len(batch.ids)), FLOAT32)
     for group in plan.lookups:
-        _launch(_dot_kernel(group.shape, group.rows, plan.format_of(gradient)), call, group, gradient, out)
+        kernel = _dot_kernel(group.shape, group.rows, plan.format_of(gradient))
+        _launch(kernel, plan, batch, group, gradient, out)
     return out
 
 
-def sum_over_tables(call: Call, products: Array) -> Array:
-    """The lines of `dot_rows`, added up."""
-    plan = call.plan
+def sum_over_tables(plan: Plan, batch: KeyedJaggedTensor, products: Array) -> Array:
+    """Add up the lines of `dot_rows`."""
     if len(products) == 1:
         return products[0]
     if plan.device is not CPU:
         return plan.device.xp.sum(products, axis=0)
     # The later lines are mostly pages of zeros, which cost nothing until they are read.
-    total, offsets = products[0].copy(), key_offsets(call.source)
-    positions = plan.schema.positions(tuple(call.source.keys()))
+    total = products[0].copy()
+    offsets = batch.offset_per_key()
+    positions = plan.schema.positions(batch._keys)
     with np.errstate(all="ignore"):
         for (_, feature, _, _), copy in zip(plan.schema.outputs, plan.schema.copies):
             if copy:
