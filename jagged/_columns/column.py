@@ -59,7 +59,6 @@ class Column:
     lengths: np.ndarray | None = None  # entries per sample; None for a column of scalars
     declared: bool = False  # whether a list type gives the values' dtype, which is then no accident
     ordered: bool = True  # False if some of it came from a set
-    doubt = None
 
     @property
     def array(self) -> np.ndarray:

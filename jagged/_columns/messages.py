@@ -47,7 +47,3 @@ def check_limit(label: str, count: int, what: str = "ids") -> None:
             f"{label} would take the batch to {count:,} {what}, past the limit of {MAX_BATCH:,}; "
             "convert the data in parts"
         )
-
-
-def tell(doubts: object) -> None:
-    pass

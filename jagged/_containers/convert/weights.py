@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from jagged._columns.column import Column, is_bagged
-from jagged._columns.frames import ColumnData, Columns, check_same_index
+from jagged._columns.frames import ColumnData, Columns
 from jagged._columns.messages import brief, listed
 from jagged._columns.sources import read_column
 
@@ -53,10 +53,6 @@ def read_weights(key: str, frame: Columns, sources: Sources) -> Column | None:
     if is_bagged(ids) and (own := ids.weights_or_none()) is not None:
         return replace(read_column(f"weights[{brief(key)}]", own), lengths=ids.lengths())
     return None
-
-
-def order_doubts(labelled: ColumnData) -> None:
-    check_same_index(labelled)
 
 
 def aligned(weights: Column, ids: Column) -> np.ndarray:
