@@ -1,4 +1,12 @@
-"""Block bucketize: routing ids to the shards that own contiguous blocks of rows."""
+"""Block bucketize: routing ids to the shards that own contiguous blocks of rows.
+
+It is a counting sort: count each output bag's ids, sum the counts into offsets, then scatter the ids.
+`@item_kernel` stands for `@njit` on the CPU and `@cuda.jit` on a GPU. A GPU thread owns one input bag, and
+a CPU thread a range of them. No other bag writes to the same output bags, so the threads of a block share
+nothing.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import accumulate
@@ -17,7 +25,7 @@ from jagged._arguments import (
     shared_device,
 )
 from jagged._ops.copying import scan, words
-from jagged._ops.layout import check_lengths, span
+from jagged._ops.layout import check_lengths, last_at_most, span
 from jagged.backend.devices import CPU, device_of, follows_data
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import inline, item_kernel
@@ -25,7 +33,9 @@ from jagged.pickling import blank
 
 # Each key's first bag, its block size or boundaries, whether they are boundaries, and the number of buckets.
 Routing = tuple[Array, Array, int, int]
-_EXACT = 2.0**50
+Shortcut = tuple[np.uint64, int, float]  # the first id that it cannot route, the block size, and its inverse
+
+_EXACT = 2.0**50  # `block_of` is exact below this
 
 
 class Bucketized(NamedTuple):
@@ -42,27 +52,14 @@ class Bucketized(NamedTuple):
 
 
 @inline
-def _last_at_most(ascending: Array, first: int, count: int, value: int | np.integer) -> int:
-    """The last i below `count` with `ascending[first + i] <= value`; the first entry is 0."""
-    low, high = 0, count
-    while high - low > 1:
-        middle = (low + high) >> 1
-        if ascending[first + middle] <= value:
-            low = middle
-        else:
-            high = middle
-    return low
-
-
-@inline
 def block_of(row: int, inverse: float) -> int:
     """`row // size` for a row from 0 to 2**50, given `1 / size`. It is far quicker than dividing."""
     return int((row + 0.5) * inverse)  # the half keeps it clear of the edges by more than any rounding
 
 
 @inline
-def _shortcut(key: int, routing: Routing) -> tuple[np.uint64, int, float]:
-    """The ids below which `block_of` finds a key's bucket, and its arguments."""
+def _shortcut(key: int, routing: Routing) -> Shortcut:
+    """What routes a key's ids through `block_of`, with no division. Uneven blocks have no shortcut."""
     _, blocks, uneven, buckets = routing
     size = 0 if uneven else int(min(float(blocks[key]), _EXACT))
     return np.uint64(min(float(size) * buckets, _EXACT)), size, 1 / max(size, 1)
@@ -70,33 +67,40 @@ def _shortcut(key: int, routing: Routing) -> tuple[np.uint64, int, float]:
 
 @inline
 def _route(
-    raw: np.unsignedinteger, key: int, routing: Routing, shortcut: tuple[np.uint64, int, float]
+    raw: np.unsignedinteger, key: int, routing: Routing, shortcut: Shortcut
 ) -> tuple[np.int64, np.uint64]:
-    """An id's bucket, and its number there. All is unsigned, so no product or sign can go wrong."""
-    (_, blocks, uneven, buckets), (limit, size, inverse) = routing, shortcut
-    x, count = np.uint64(raw), np.uint64(buckets)
-    if x < limit:
-        bucket = block_of(int(np.int64(x)), inverse)
-        return np.int64(bucket), x - np.uint64(bucket * size)
+    """An id's bucket, and its number there. Everything is unsigned, so no product or sign can go wrong."""
+    _, blocks, uneven, buckets = routing
+    limit, size, inverse = shortcut
+    row = np.uint64(raw)
+    count = np.uint64(buckets)
+    if row < limit:
+        bucket = block_of(int(np.int64(row)), inverse)
+        return np.int64(bucket), row - np.uint64(bucket * size)
     if uneven:
-        bucket = _last_at_most(blocks, key * (buckets + 1), buckets + 1, x)
+        boundaries = blocks[key * (buckets + 1) : (key + 1) * (buckets + 1)]
+        bucket = last_at_most(boundaries, row)
         if bucket < buckets:
-            return np.int64(bucket), x - blocks[key * (buckets + 1) + bucket]
+            return np.int64(bucket), row - boundaries[bucket]
     elif blocks[key] > 0:
-        block = x // blocks[key]
+        block = row // blocks[key]
         if block < count:
-            return np.int64(block), x - block * blocks[key]
-    return np.int64(x % count), x // count
+            return np.int64(block), row - block * blocks[key]
+    return np.int64(row % count), row // count
 
 
 @item_kernel
 def _count(
     bag: int, lane: int, lanes: int, ids: Array, offsets: Array, routing: Routing, counts: Array
 ) -> None:
-    key, bags = _last_at_most(routing[0], 0, len(routing[0]), bag), len(offsets) - 1
-    (start, end), shortcut = span(offsets, bag, len(ids)), _shortcut(key, routing)
+    """Count the ids that the bag sends to each bucket."""
+    num_bags = len(offsets) - 1
+    key = last_at_most(routing[0], bag)
+    shortcut = _shortcut(key, routing)
+    start, end = span(offsets, bag, len(ids))
     for i in range(start, end):
-        counts[np.uint64(_route(ids[np.uint64(i)], key, routing, shortcut)[0] * bags + bag)] += 1
+        bucket, _ = _route(ids[np.uint64(i)], key, routing, shortcut)
+        counts[np.uint64(bucket * num_bags + bag)] += 1
 
 
 @item_kernel
@@ -108,27 +112,31 @@ def _scatter(
     offsets: Array,
     routing: Routing,
     cursors: Array,
-    keep: int,
+    keeps_ids: int,
     out: Array,
     positions: Array,
     destinations: Array,
 ) -> None:
-    key, bags = _last_at_most(routing[0], 0, len(routing[0]), bag), len(offsets) - 1
-    (start, end), shortcut = span(offsets, bag, len(ids)), _shortcut(key, routing)
+    """Write each id where its output bag's cursor points. The last two arrays are empty if unwanted."""
+    num_bags = len(offsets) - 1
+    key = last_at_most(routing[0], bag)
+    shortcut = _shortcut(key, routing)
+    start, end = span(offsets, bag, len(ids))
     for i in range(start, end):
         bucket, local = _route(ids[np.uint64(i)], key, routing, shortcut)
-        to = int(cursors[np.uint64(bucket * bags + bag)])
-        cursors[np.uint64(bucket * bags + bag)] = to + 1
-        if 0 <= to < len(out):
-            out[to] = np.uint64(ids[i]) if keep else local
+        output_bag = np.uint64(bucket * num_bags + bag)
+        destination = int(cursors[output_bag])
+        cursors[output_bag] = destination + 1
+        if 0 <= destination < len(out):
+            out[destination] = np.uint64(ids[i]) if keeps_ids else local
             if len(positions) > 0:
-                positions[to] = i - start
+                positions[destination] = i - start
             if len(destinations) > 0:
-                destinations[i] = to
+                destinations[i] = destination
 
 
 @item_kernel
-def _follow(
+def _move_weights(
     i: int, lane: int, lanes: int, source: Array, width: int, destinations: Array, out: Array
 ) -> None:
     for word in range(width):
@@ -181,30 +189,39 @@ def block_bucketize(
     device = shared_device(lengths=lengths, indices=indices, weights=weights)
     buckets = checked_integer(num_buckets, "num_buckets", 1)
     blocks = _as_blocks(block_sizes, buckets)
-    lengths, ids = as_integers(lengths, "lengths"), as_array(indices, "indices")
+    lengths = as_integers(lengths, "lengths")
+    ids = as_array(indices, "indices")
     if ids.dtype.kind != "u" or ids.itemsize < 4 or ids.ndim != 1:
         ids = as_integers(ids, "indices")
-    total, bags = len(ids), len(lengths)
+    total = len(ids)
+    bags = len(lengths)
     firsts = np.array([0, *accumulate(as_strides(len(blocks), bags, stride_per_key))][:-1], INT64)
     if device_of(lengths) is CPU:
         check_lengths(lengths, total)
     if weights is not None:
         weights = device.contiguous(place(as_weights(weights, total), device, "weights"))
-    lengths, ids = place(lengths, device, "lengths"), device.contiguous(place(ids, device, "indices"))
+    lengths = place(lengths, device, "lengths")
+    ids = device.contiguous(place(ids, device, "indices"))
 
-    xp, unsigned = device.xp, np.dtype(f"u{ids.itemsize}")
-    routing = (*device.put_together([firsts, blocks.ravel()], [INT64, np.uint64]), blocks.ndim - 1, buckets)
+    xp = device.xp
+    unsigned = np.dtype(f"u{ids.itemsize}")
+    is_uneven = int(blocks.ndim == 2)
+    routing = (*device.put_together([firsts, blocks.ravel()], [INT64, np.uint64]), is_uneven, buckets)
     inputs = (ids.view(unsigned), scan(device, lengths), routing)
-    counts, out = xp.zeros(buckets * bags, lengths.dtype), xp.zeros(total, ids.dtype)
+    counts = xp.zeros(buckets * bags, lengths.dtype)
+    out = xp.zeros(total, ids.dtype)
     positions = xp.zeros(total if return_positions else 0, INT64)
     destinations = xp.zeros(total if return_permute or weights is not None else 0, INT64)
     device.launch(_count, bags, *inputs, counts, work=32 * total)
     outputs = (int(keep_original_indices), out.view(unsigned), positions, destinations)
     device.launch(_scatter, bags, *inputs, scan(device, counts), *outputs, work=32 * total)
     if weights is not None:
-        source, weights = weights, xp.zeros(total, weights.dtype)
+        source = weights
+        weights = xp.zeros(total, source.dtype)
         width = max(1, source.itemsize // 8)
-        device.launch(_follow, total, words(source), width, destinations, words(weights), work=16 * total)
+        device.launch(
+            _move_weights, total, words(source), width, destinations, words(weights), work=16 * total
+        )
     return Bucketized(
         counts,
         out,

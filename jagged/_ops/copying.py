@@ -1,23 +1,35 @@
-"""Copying runs of rows, which is all that selecting, slicing, permuting and trimming come down to."""
+"""Copying runs of rows, which is all that selecting, slicing, permuting and trimming come down to.
+
+`@item_kernel` stands for `@njit` on the CPU and `@cuda.jit` on a GPU. On a GPU a group of up to 32 lanes owns
+a run, and each lane copies every `lanes`-th word of it. A block holds several groups, which share nothing.
+On the CPU a thread owns many consecutive runs, so that it can prefetch some while it copies others.
+"""
+
+from __future__ import annotations
 
 import math
 
 import numpy as np
+from llvmlite import ir
 
 from jagged._ops import faults
 from jagged._ops.faults import WRONG_SIZE, report
 from jagged._ops.layout import Arrays, offsets_dtype, running_sum
-from jagged.backend.copies import copy_bytes, prefetch_byte
+from jagged.backend.compiler.emitter import Emitter, Pointer, Vector
+from jagged.backend.compiler.primitives import primitive
+from jagged.backend.copies import copy_bytes
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import inline, item_kernel, lanes_for
 from jagged.backend.runtime.memory import CACHE_LINE
 
+ITEM_BYTES = 64 << 10  # about what a CPU thread copies between two claims of work
+AHEAD = 24  # the CPU prefetches this many bags ahead, which gives memory the time to answer
+MISS_BYTES = 128  # a core could stream about this much in the time of one prefetched cache miss
+
 _WORDS = {size: np.dtype(f"i{min(size, 8)}") for size in (1, 2, 4, 8, 16)}
-_RUNS_AHEAD = 16  # how far the CPU prefetches
-_MOST_PREFETCHED = 6  # lines of a run; the hardware follows longer ones by itself
+_MOST_LINES = 6  # that are prefetched of a run; the hardware follows a longer one by itself
 _CACHED_BYTES = 512 << 10  # what a core's own cache can be trusted to hold
-ITEM_BYTES = 64 << 10
 
 
 def words(array: Array) -> Array:
@@ -33,13 +45,32 @@ def words_per_row(array: Array, axis: int = 1) -> int:
     return math.prod(array.shape[axis:]) * max(1, array.itemsize // 8)
 
 
+@primitive()
+def _prefetch(m: Emitter, /, array: Pointer, index: Vector) -> None:
+    if isinstance(array, Pointer):  # and not the simulator's
+        m.prefetch(Vector(m, m.builder.ptrtoint(array.at(index), ir.IntType(64)), np.int64))
+
+
+# prefetch(array, index) starts to load an element. No index can make it fault, and on a GPU it does nothing.
+prefetch = _prefetch()
+
+
 @item_kernel
 def _copy_runs(
-    run: int, lane: int, lanes: int, source: Array, width: int, starts: Array, offsets: Array,
-    out: Array, fault: Array,
-) -> None:  # fmt: skip
+    run: int,
+    lane: int,
+    lanes: int,
+    source: Array,
+    width: int,
+    starts: Array,
+    offsets: Array,
+    out: Array,
+    fault: Array,
+) -> None:
+    """A row is `width` words. `out` may have the wrong size, since the caller's hint went unchecked."""
     start = max(int(starts[run]) * width, 0)
-    first, end = max(int(offsets[run]) * width, 0), max(int(offsets[run + 1]) * width, 0)
+    first = max(int(offsets[run]) * width, 0)
+    end = max(int(offsets[run + 1]) * width, 0)
     for i in range(lane, min(min(end, len(out)) - first, len(source) - start), lanes):
         out[first + i] = source[start + i]
     if run == len(starts) - 1 and end != len(out):
@@ -50,11 +81,13 @@ def _copy_runs(
 
 
 @inline
-def _warm(source: Array, width: int, starts: Array, target: Array) -> None:
-    """If runs cover most of a stretch of `source`, stream it into the cache: far faster than hopping."""
-    low, high = len(source), 0
+def _stream_into_cache(source: Array, width: int, starts: Array, target: Array) -> None:
+    """If runs cover most of a stretch of `source`, read it in order first: far faster than hopping."""
+    low = len(source)
+    high = 0
     for i in range(len(starts)):
-        low, high = min(low, starts[i]), max(high, starts[i])
+        low = min(low, starts[i])
+        high = max(high, starts[i])
     stretch = source[low * width : high * width]
     if 0 < len(stretch) <= min(2 * len(target), _CACHED_BYTES):
         seen = 0
@@ -64,24 +97,33 @@ def _warm(source: Array, width: int, starts: Array, target: Array) -> None:
 
 
 @item_kernel
-def _copy_runs_in_bytes(
-    item: int, lane: int, lanes: int, source: Array, width: int, starts: Array, offsets: Array,
-    out: Array, runs: int, lines: int,
-) -> None:  # fmt: skip
-    """The same copy for the CPU, `runs` to an item. It asks early for `lines` cache lines of each run."""
-    last, first_run, end_run = len(starts) - 1, item * runs, min((item + 1) * runs, len(starts))
-    _warm(
-        source, width, starts[first_run:end_run], out[offsets[first_run] * width : offsets[end_run] * width]
-    )
+def _copy_runs_on_cpu(
+    item: int,
+    lane: int,
+    lanes: int,
+    source: Array,
+    width: int,
+    starts: Array,
+    offsets: Array,
+    out: Array,
+    runs_per_item: int,
+    reach: int,
+) -> None:
+    """The same copy in bytes. It prefetches the first `reach` bytes of each run."""
+    first_run = item * runs_per_item
+    end_run = min(first_run + runs_per_item, len(starts))
+    target = out[offsets[first_run] * width : offsets[end_run] * width]
+    _stream_into_cache(source, width, starts[first_run:end_run], target)
     for run in range(first_run, end_run):
-        # Unsigned indices spare Numba's code for wraparound.
-        ahead = starts[np.uint64(min(run + _RUNS_AHEAD, last))] * width
-        for line in range(_MOST_PREFETCHED):
-            if line < lines:
-                prefetch_byte(source, ahead + line * CACHE_LINE)
-        start, first = starts[np.uint64(run)] * width, offsets[np.uint64(run)] * width
+        # Unsigned indices spare Numba's check for negative ones.
+        ahead = starts[np.uint64(min(run + AHEAD, len(starts) - 1))] * width
+        for line in range(_MOST_LINES):
+            if line * CACHE_LINE < reach + CACHE_LINE - 1:
+                prefetch(source, ahead + min(line * CACHE_LINE, reach - 1))
+        start = starts[np.uint64(run)] * width
+        first = offsets[np.uint64(run)] * width
         size = offsets[np.uint64(run + 1)] * width - first
-        if (start | first | size) >= 0 and size <= min(len(out) - first, len(source) - start):
+        if min(start, first, size) >= 0 and size <= min(len(out) - first, len(source) - start):
             copy_bytes(out, first, source, start, size)
 
 
@@ -94,18 +136,19 @@ def copy_runs_on_cpu(
         rows = np.repeat(starts - offsets[:-1], np.diff(offsets)) + np.arange(size)
         return CPU.contiguous(source[rows])
     out = np.empty((size, *source.shape[1:]), source.dtype)
-    if out.size:
-        width, lines = out.nbytes // size, out.nbytes // (len(starts) * CACHE_LINE) + 2
-        runs = max(1, len(starts) * ITEM_BYTES // out.nbytes)
-        if shuffled * out.nbytes <= _CACHED_BYTES * len(starts):
-            runs += -runs % shuffled
-        CPU.launch(
-            _copy_runs_in_bytes,
-            -(-len(starts) // runs),
-            *(raw_bytes(source), width, starts, offsets, raw_bytes(out)),
-            *(runs, lines),
-            work=2 * out.nbytes,
-        )
+    if not out.size:
+        return out
+    mean_bytes = out.nbytes / len(starts)
+    reach = math.ceil(1.5 * mean_bytes)
+    runs_per_item = math.ceil(ITEM_BYTES / mean_bytes)
+    work = 2 * out.nbytes
+    if source.nbytes > 4 * out.nbytes:  # the runs are scattered, so each one misses the cache
+        work += MISS_BYTES * len(starts)
+    elif shuffled * mean_bytes <= _CACHED_BYTES:  # one thread takes a whole group, which it can cache
+        runs_per_item = shuffled * math.ceil(runs_per_item / shuffled)
+    items = math.ceil(len(starts) / runs_per_item)
+    arguments = (raw_bytes(source), out.nbytes // size, starts, offsets, raw_bytes(out), runs_per_item, reach)
+    CPU.launch(_copy_runs_on_cpu, items, *arguments, work=work)
     return out
 
 
@@ -143,25 +186,34 @@ def scan(device: Device, lengths: Array) -> Array:
     return offsets
 
 
-def result_size(device: Device, offsets: Array, fault: Array | None, size: int | None, hint: str) -> int:
-    """The last offset: read, unless the caller gave it. The host always checks what was given."""
-    if size is None or device is CPU or len(offsets) == 1:
-        (true,) = faults.read(offsets[-1:], fault) if len(offsets) > 1 else (0,)
-        if size not in (None, true):
-            raise ValueError(f"{hint} is {size}, but the result has {true} values")
-        return true
-    return size
+def _result_size(device: Device, offsets: Array, fault: Array, size: int | None, hint: str) -> int:
+    """The last offset. A GPU is read only if the caller gave no `size`; the CPU checks a given one."""
+    if size is not None and device is not CPU and len(offsets) > 1:
+        return size
+    actual = faults.read(offsets[-1:], fault)[0] if len(offsets) > 1 else 0
+    if size not in (None, actual):
+        raise ValueError(f"{hint} is {size}, but the result has {actual} values")
+    return actual
 
 
 def gather(
-    bags: Arrays, starts: Array, lengths: Array, fault: Array, size: int | None, hint: str, shuffled: int = 1
+    arrays: Arrays,
+    starts: Array,
+    lengths: Array,
+    fault: Array,
+    size: int | None,
+    hint: str,
+    shuffled: int = 1,
 ) -> Arrays:
-    """New bags, each `lengths[i]` of the values and weights from `starts[i]` (int64) on."""
-    device = bags.device
+    """New bags, each `lengths[i]` of the values and weights from `starts[i]` (int64) on.
+
+    `size` is the number of values in the result, if the caller knows it, and `hint` is its name in errors.
+    """
+    device = arrays.device
     offsets = scan(device, lengths)
-    size = result_size(device, offsets, fault, size, hint)
+    size = _result_size(device, offsets, fault, size, hint)
     runs = (starts, offsets, size, fault, shuffled)
-    values = copy_runs(device, bags.values, *runs)
-    weights = None if bags.weights is None else copy_runs(device, bags.weights, *runs)
+    values = copy_runs(device, arrays.values, *runs)
+    weights = None if arrays.weights is None else copy_runs(device, arrays.weights, *runs)
     offsets = device.contiguous(offsets, offsets_dtype(lengths.dtype, size))
-    return Arrays(device, values, weights, lengths, offsets, faults.settle(device, fault))
+    return Arrays(device, values, weights, lengths, offsets, faults.raise_or_carry(device, fault))

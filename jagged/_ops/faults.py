@@ -4,6 +4,8 @@ A flag is a one-element int64 array. A kernel that meets bad input stays in boun
 of these codes. The host looks at once; on a device, the flag travels with the result.
 """
 
+from __future__ import annotations
+
 from typing import NoReturn
 
 from jagged.backend.devices import CPU, Device, device_of, to_host
@@ -53,6 +55,7 @@ def new_fault(device: Device, inherited: Array | None = None) -> Array:
 
 
 def merge_faults(device: Device, faults: list[Array | None]) -> Array | None:
+    """One flag that is set if any of `faults` is."""
     merged = None
     for fault in faults:
         if fault is not None:
@@ -66,7 +69,7 @@ def check(fault: Array | None) -> None:
         raise_fault(code)
 
 
-def settle(device: Device, fault: Array) -> Array | None:
+def raise_or_carry(device: Device, fault: Array) -> Array | None:
     """Raise now if that costs no wait; else return the flag, for the result to carry."""
     if device is not CPU:
         return fault

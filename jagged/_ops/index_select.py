@@ -1,4 +1,11 @@
-"""Index select on bare arrays, and its gradient."""
+"""Index select on bare arrays, and its gradient.
+
+The gradient's `@item_kernel` stands for `@njit` on the CPU and `@cuda.jit` on a GPU. An item is one
+selected bag. On a GPU a group of lanes owns it, each lane adds every `lanes`-th number, and a block holds
+several groups. On the CPU a thread owns a range of items.
+"""
+
+from __future__ import annotations
 
 import math
 
@@ -49,9 +56,11 @@ def _layout(
 
 
 def _shape(offsets: Array, batch_size: int) -> tuple[int, int]:
-    """Keys and samples."""
-    stride, bags = checked_integer(batch_size, "batch_size"), len(offsets) - 1
-    if bags % stride if stride else bags:
+    """The number of keys, and of samples."""
+    stride = checked_integer(batch_size, "batch_size")
+    bags = len(offsets) - 1
+    left_over = bags % stride if stride else bags
+    if left_over:
         raise ValueError(f"there are {bags} bags, which is not a multiple of batch_size {stride}")
     return bags // max(stride, 1), stride
 
@@ -68,8 +77,8 @@ def keyed_jagged_index_select(
 ) -> tuple[Array, Array, Array | None]:
     """The samples `indices` of every key, as `(values, lengths, weights or None)`.
 
-    One of `lengths` and `offsets` may be None. With `selected_lengths_sum`, the number of values in
-    the result, nothing is read from the device.
+    One of `lengths` and `offsets` may be None. Given `offsets`, the time depends only on the selection.
+    With `selected_lengths_sum`, the number of values in the result, nothing is read from the device.
 
     >>> keyed_jagged_index_select([10, 11, 12, 13], [2, 0, 1, 1], None, [1, 0], batch_size=2)
     (array([10, 11, 13, 12]), array([0, 2, 1, 1]), None)
@@ -81,30 +90,38 @@ def keyed_jagged_index_select(
         weights = place(as_weights(weights, len(values)), device, "weights")
     lengths, offsets = _layout(device, lengths, offsets, len(values))
     keys, stride = _shape(offsets, batch_size)
-    bags = Arrays(device, values, weights, lengths, offsets)
-    chosen = select(bags, keys, stride, as_samples(indices, stride, device), size)
+    arrays = Arrays(device, values, weights, lengths, offsets)
+    chosen = select(arrays, keys, stride, as_samples(indices, stride, device), size)
     return chosen.values, layout.lengths_of(chosen), chosen.weights
 
 
 @item_kernel
 def _add_back(
-    item: int, lane: int, lanes: int, grad: Array, width: int, indices: Array, order: Array,
-    starts: Array, offsets: Array, out: Array,
-) -> None:  # fmt: skip
+    item: int,
+    lane: int,
+    lanes: int,
+    grad: Array,
+    width: int,
+    indices: Array,
+    order: Array,
+    starts: Array,
+    offsets: Array,
+    out: Array,
+) -> None:
     """`order` groups the copies of a sample. The first copy's item adds them all, in a fixed order."""
     count = len(order)
-    base = item // count * count
-    place = item - base
-    sample = indices[order[place]]
-    if place > 0 and indices[order[place - 1]] == sample:
+    key_start = item // count * count
+    position = item - key_start
+    sample = indices[order[position]]
+    if position > 0 and indices[order[position - 1]] == sample:
         return
-    target = out[int(starts[base + order[place]]) * width :]
-    while place < count and indices[order[place]] == sample:
-        bag = base + int(order[place])
+    target = out[int(starts[key_start + order[position]]) * width :]
+    while position < count and indices[order[position]] == sample:
+        bag = key_start + int(order[position])
         source = grad[int(offsets[bag]) * width : int(offsets[bag + 1]) * width]
         for i in range(lane, min(len(source), len(target)), lanes):
             target[i] += source[i]
-        place += 1
+        position += 1
 
 
 @follows_data
@@ -131,15 +148,16 @@ def keyed_jagged_index_select_backward(
     lengths, offsets = _layout(device, lengths, offsets, total)
     keys, stride = _shape(offsets, batch_size)
     indices = as_samples(indices, stride, device)
-    waits = total is None or device is CPU
+    may_read = total is None or device is CPU
     total = layout.count_values(offsets, total)
 
     starts, chosen, fault = locate(Arrays(device, grad, None, lengths, offsets), total, keys, stride, indices)
     grad_offsets = scan(device, chosen)
-    if waits and (size := faults.read(grad_offsets[-1:], fault)[0]) != len(grad):
+    if may_read and (size := faults.read(grad_offsets[-1:], fault)[0]) != len(grad):
         raise ValueError(f"grad has {len(grad)} values, but the selection has {size}")
     order = indices.argsort(kind="stable") if device is CPU else device.xp.argsort(indices)
-    out, width = device.xp.zeros((total, *grad.shape[1:]), wide.dtype), math.prod(grad.shape[1:])
+    out = device.xp.zeros((total, *grad.shape[1:]), wide.dtype)
+    width = math.prod(grad.shape[1:])
     arguments = (wide.ravel(), width, indices, order, starts, grad_offsets, out.ravel())
     lanes = lanes_for(wide.size / max(1, len(starts)))
     device.launch(_add_back, len(starts), *arguments, lanes=lanes, work=3 * wide.nbytes)

@@ -1,4 +1,10 @@
-"""Inverse indices: for each key and sample, which of the key's stored bags the sample uses."""
+"""Inverse indices: for each key and sample, which of the key's stored bags the sample uses.
+
+`@item_kernel` stands for `@njit` on the CPU and `@cuda.jit` on a GPU. An item is one inverse index. On a GPU
+a thread owns it, and the threads of a block share nothing. On the CPU a thread owns a range of items.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
@@ -67,6 +73,7 @@ def _are_names(candidate: object) -> bool:
 
 @follows_data
 def take_rows(inverse: Array, rows: Sequence[int]) -> Array:
+    """The inverse indices of some keys."""
     return inverse[device_of(inverse).put(np.array(rows, INT64))]
 
 
@@ -86,7 +93,8 @@ def _take_columns(
 def take_columns(inverse: Array, indices: Array, fault: Array | None) -> tuple[Array, Array]:
     """The inverse indices of some samples, and a flag that is set if one is outside the batch."""
     device = device_of(inverse)
-    out, fault = device.xp.empty((len(inverse), len(indices)), INT64), new_fault(device, fault)
+    out = device.xp.empty((len(inverse), len(indices)), INT64)
+    fault = new_fault(device, fault)
     device.launch(_take_columns, out.size, inverse.ravel(), inverse.shape[1], indices, out.ravel(), fault)
     return out, fault
 

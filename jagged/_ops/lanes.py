@@ -1,5 +1,7 @@
 """Combining one float32 from each of the CUDA threads that share an item. Every lane gets the result."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +15,9 @@ from jagged.backend.rows import maximum
 
 @primitive(types.float32)
 def _combine(m: Emitter, lanes: int, add: bool, /, value: Vector) -> Vector:
+    """A butterfly: in each step, every lane combines its value with that of one partner."""
     for bit in range(lanes.bit_length() - 1):
-        other = m.exchange(value, 1 << bit, lanes)  # type: ignore[attr-defined]
+        other = m.exchange(value, 1 << bit, lanes)
         value = value + other if add else maximum(m, value, other)
     return value
 

@@ -1,4 +1,10 @@
-"""Lengths and offsets: converting between them, and checking them."""
+"""Lengths and offsets: converting between them, and checking them.
+
+The one kernel checks offsets on a GPU, where `@item_kernel` stands for `@cuda.jit`. A thread owns one offset,
+and the threads of a block share nothing.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,20 +35,17 @@ class Arrays(NamedTuple):
     def num_bags(self) -> int:
         return len(offsets_of(self)) - 1 if self.lengths is None else len(self.lengths)
 
-    def without_lengths(self) -> "Arrays":
+    def without_lengths(self) -> Arrays:
         """The same bags by their offsets alone, so that no kernel checks the two against each other."""
         return Arrays(self.device, self.values, self.weights, None, offsets_of(self), self.fault)
 
 
-Bags = Arrays
-
-
-def lengths_of(bags: Arrays) -> Array:
-    """The lengths that `bags` holds, or else those of its offsets."""
-    if bags.lengths is not None:
-        return bags.lengths
-    assert bags.offsets is not None
-    return _differences(bags.offsets)
+def lengths_of(arrays: Arrays) -> Array:
+    """The lengths that `arrays` holds, or else those of its offsets."""
+    if arrays.lengths is not None:
+        return arrays.lengths
+    assert arrays.offsets is not None
+    return _differences(arrays.offsets)
 
 
 @follows_data
@@ -50,12 +53,12 @@ def _differences(offsets: Array) -> Array:
     return offsets[1:] - offsets[:-1]
 
 
-def offsets_of(bags: Arrays) -> Array:
-    """The offsets that `bags` holds, or else those of its lengths."""
-    if bags.offsets is not None:
-        return bags.offsets
-    assert bags.lengths is not None
-    return running_sum(bags.device, bags.lengths, offsets_dtype(bags.lengths.dtype, len(bags.values)))
+def offsets_of(arrays: Arrays) -> Array:
+    """The offsets that `arrays` holds, or else those of its lengths."""
+    if arrays.offsets is not None:
+        return arrays.offsets
+    assert arrays.lengths is not None
+    return running_sum(arrays.device, arrays.lengths, offsets_dtype(arrays.lengths.dtype, len(arrays.values)))
 
 
 def offsets_dtype(dtype: np.dtype, total: int) -> np.dtype:
@@ -64,6 +67,7 @@ def offsets_dtype(dtype: np.dtype, total: int) -> np.dtype:
 
 
 def running_sum(device: Device, lengths: Array, dtype: np.dtype) -> Array:
+    """The offsets of `lengths`, unchecked."""
     if device is not CPU:
         return _running_sum_on_gpu(lengths, dtype)
     offsets = np.zeros(len(lengths) + 1, dtype)
@@ -129,12 +133,10 @@ def check_ends(offsets: np.ndarray, total: int) -> None:
 
 def check_offsets(offsets: np.ndarray, total: int, describe: Callable[[int], str] = bag_number) -> None:
     """Refuse host offsets that do not cut `total` values into bags."""
-    if (
-        len(offsets) <= _FEW
-        and (items := offsets.tolist()) == sorted(items)
-        and (items[0], items[-1]) == (0, total)
-    ):
-        return
+    if len(offsets) <= _FEW:
+        items = offsets.tolist()
+        if items[0] == 0 and items[-1] == total and items == sorted(items):
+            return
     falls = offsets[1:] < offsets[:-1]
     if np.count_nonzero(falls):
         bag = int(falls.argmax())
@@ -189,12 +191,13 @@ def _flag_malformed(
     i: int, lane: int, lanes: int, offsets: Array, lengths: Array, total: int, fault: Array
 ) -> None:
     here = int(offsets[i])
-    if here < 0 or (i == 0 and here != 0):
-        fault[0] = MALFORMED
+    is_wrong = here < 0 or (i == 0 and here != 0)
     if i == len(offsets) - 1:
-        if 0 <= total != here:
-            fault[0] = MALFORMED
-    elif int(offsets[i + 1]) < here or (i < len(lengths) and int(lengths[i]) != int(offsets[i + 1]) - here):
+        is_wrong = is_wrong or (total >= 0 and here != total)
+    else:
+        following = int(offsets[i + 1])
+        is_wrong = is_wrong or following < here or (i < len(lengths) and lengths[i] != following - here)
+    if is_wrong:
         fault[0] = MALFORMED
 
 

@@ -1,5 +1,7 @@
 """Joining, reordering and trimming bags."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -20,7 +22,8 @@ Limits = Sequence[tuple[int, int]]
 def concatenate(device: Device, arrays: Sequence[Array], name: str) -> Array:
     """Arrays end to end, in a dtype that changes no integer. Empty arrays have no say in it."""
     filled = [array for array in arrays if len(array)] or arrays[:1]
-    if len(shapes := {array.shape[1:] for array in filled}) > 1:
+    shapes = {array.shape[1:] for array in filled}
+    if len(shapes) > 1:
         raise ValueError(f"cannot join {name} whose rows have the shapes {sorted(shapes)}")
     dtypes = {array.dtype for array in filled}
     if len(dtypes) > 1:
@@ -66,21 +69,23 @@ def _host_pieces(array: np.ndarray, spans: Sequence[Span], size: int) -> np.ndar
 
 
 def reorder(
-    bags: Arrays, bag_spans: Sequence[Span], value_spans: Sequence[Span] | None, size: int | None
+    arrays: Arrays, bag_spans: Sequence[Span], value_spans: Sequence[Span] | None, size: int | None
 ) -> Arrays:
     """Whole ranges of bags in a new order. `value_spans`, where their values lie, is needed on the host."""
-    device = bags.device
-    lengths = _pieces(device, lengths_of(bags), bag_spans)
+    device = arrays.device
+    lengths = _pieces(device, lengths_of(arrays), bag_spans)
     if value_spans is not None:
-        true = sum(end - start for start, end in value_spans)
-        if size not in (None, true):
-            raise ValueError(f"permuted_lengths_sum is {size}, but the result has {true} values")
-        size = true
+        actual = sum(end - start for start, end in value_spans)
+        if size not in (None, actual):
+            raise ValueError(f"permuted_lengths_sum is {size}, but the result has {actual} values")
+        size = actual
         if device is CPU:
-            weights = None if bags.weights is None else _host_pieces(bags.weights, value_spans, size)
-            return Arrays(device, _host_pieces(bags.values, value_spans, size), weights, lengths, None)
-    starts = device.contiguous(_pieces(device, offsets_of(bags), bag_spans), INT64)
-    return gather(bags, starts, lengths, faults.new_fault(device, bags.fault), size, "permuted_lengths_sum")
+            weights = None if arrays.weights is None else _host_pieces(arrays.weights, value_spans, size)
+            return Arrays(device, _host_pieces(arrays.values, value_spans, size), weights, lengths, None)
+    starts = device.contiguous(_pieces(device, offsets_of(arrays), bag_spans), INT64)
+    return gather(
+        arrays, starts, lengths, faults.new_fault(device, arrays.fault), size, "permuted_lengths_sum"
+    )
 
 
 def _limited_lengths(arrays: Arrays, limits: Limits) -> Array:

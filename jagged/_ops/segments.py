@@ -1,11 +1,18 @@
-"""Sums, repeats, dot products and positions within bags, and unique ids."""
+"""Sums, repeats, dot products and positions within bags, and unique ids.
+
+`segment_kernels` has the first three kernels. For the two here, `@item_kernel` stands for `@njit` on the CPU,
+where a thread owns a range of items, and `@cuda.jit` on a GPU. There a group of lanes owns a bag's positions,
+a thread owns an id's rank, and the threads of a block share nothing.
+"""
+
+from __future__ import annotations
 
 import numpy as np
 
 from jagged._arguments import ArrayLike, as_array, as_numbers, as_size_or_none, place, shared_device
 from jagged._ops.copying import words
 from jagged._ops.layout import as_offsets, checked_offsets, count_values, running_sum, span
-from jagged._ops.segment_kernels import dot_into_scalars, repeat_into_values, sum_into_dense
+from jagged._ops.segment_kernels import launch_on_bags
 from jagged.backend.devices import CPU, Device, device_of, follows_data, to_host
 from jagged.backend.dtypes import FLOAT32, INT64, Array
 from jagged.backend.kernels import item_kernel, lanes_for
@@ -36,7 +43,7 @@ def as_rows(data: ArrayLike, name: str, device: Device) -> Array:
 
 
 def new_values(device: Device, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    """Room for a result per value. A device's offsets go unchecked, and may leave some unwritten."""
+    """A result with a row for each value. On a GPU it is zeroed, since unchecked offsets may skip some."""
     return device.rows(shape, dtype, zeroed=device is not CPU)
 
 
@@ -58,12 +65,6 @@ def _check_bags(dense: Array, offsets: Array) -> None:
         raise ValueError(f"dense has {len(dense)} rows, but offsets describe {len(offsets) - 1} bags")
 
 
-def _widened(
-    device: Device, dtype: np.dtype, first: Array, second: Array | None
-) -> tuple[Array, Array | None]:
-    return device.contiguous(first, dtype), None if second is None else device.contiguous(second, dtype)
-
-
 @follows_data
 def segment_sum(values: ArrayLike, offsets: ArrayLike, weights: ArrayLike | None = None) -> Array:
     """The sum of each bag: `(N, ...)` to `(B, ...)`. Integers are summed, and returned, in 64 bits.
@@ -77,14 +78,15 @@ def segment_sum(values: ArrayLike, offsets: ArrayLike, weights: ArrayLike | None
     """
     device = shared_device(values=values, offsets=offsets, weights=weights)
     rows = as_rows(values, "values", device)
-    cuts = checked_offsets(offsets, len(rows), device)
+    offsets = checked_offsets(offsets, len(rows), device)
     scales = None if weights is None else as_rows(weights, "weights", device)
     if scales is not None:
         _check_weights(scales, rows.shape)
     dtype = _product_dtype(rows, scales)
-    rows, scales = _widened(device, sum_dtype(dtype, "values"), rows, scales)
-    out = device.rows((len(cuts) - 1, *rows.shape[1:]), rows.dtype, zeroed=not rows.size)
-    sum_into_dense(device, cuts, rows, out, scales)
+    rows = device.contiguous(rows, sum_dtype(dtype, "values"))
+    scales = None if scales is None else device.contiguous(scales, rows.dtype)
+    out = device.rows((len(offsets) - 1, *rows.shape[1:]), rows.dtype, zeroed=not rows.size)
+    launch_on_bags("sum", device, offsets, rows, out, scales)
     return sum_result(out, dtype)
 
 
@@ -100,30 +102,33 @@ def segment_repeat(
     array([7, 7, 9])
     """
     device = shared_device(dense=dense, offsets=offsets, weights=weights)
-    rows, total = as_rows(dense, "dense", device), as_size_or_none(num_values, "num_values")
+    rows = as_rows(dense, "dense", device)
+    total = as_size_or_none(num_values, "num_values")
     scales = None if weights is None else as_rows(weights, "weights", device)
-    cuts = as_offsets(offsets)
-    _check_bags(rows, cuts)
-    if device_of(cuts) is CPU:
-        if total not in (None, last := int(cuts[-1])):
+    offsets = as_offsets(offsets)
+    _check_bags(rows, offsets)
+    if device_of(offsets) is CPU:
+        last = int(offsets[-1])
+        if total not in (None, last):
             raise ValueError(f"num_values is {total}, but the last of the offsets is {last}")
         total = last
     elif total is None and scales is not None:
         total = len(scales)
-    cuts = checked_offsets(cuts, total, device)
-    shape = (count_values(cuts, total), *rows.shape[1:])
+    offsets = checked_offsets(offsets, total, device)
+    shape = (count_values(offsets, total), *rows.shape[1:])
     if scales is not None:
         _check_weights(scales, shape)
     elif rows.dtype != FLOAT32:  # a plain copy, in any dtype
         rows = device.contiguous(rows)
         out = new_values(device, shape, rows.dtype)
         word = f"i{rows.itemsize}"
-        repeat_into_values(device, cuts, out.view(word), rows.view(word), None)
+        launch_on_bags("repeat", device, offsets, out.view(word), rows.view(word), None)
         return out
     dtype = _product_dtype(rows, scales)
-    rows, scales = _widened(device, sum_dtype(dtype, "dense"), rows, scales)
+    rows = device.contiguous(rows, sum_dtype(dtype, "dense"))
+    scales = None if scales is None else device.contiguous(scales, rows.dtype)
     out = new_values(device, shape, rows.dtype)
-    repeat_into_values(device, cuts, out, rows, scales)
+    launch_on_bags("repeat", device, offsets, out, rows, scales)
     return sum_result(out, dtype)
 
 
@@ -135,17 +140,19 @@ def segment_dot(values: ArrayLike, offsets: ArrayLike, dense: ArrayLike) -> Arra
     array([ 3,  7, 60])
     """
     device = shared_device(values=values, offsets=offsets, dense=dense)
-    rows, queries = as_rows(values, "values", device), as_rows(dense, "dense", device)
+    rows = as_rows(values, "values", device)
+    queries = as_rows(dense, "dense", device)
     if rows.ndim < 2:
         raise ValueError(f"values must have shape (N, ..., D), got {rows.shape}")
     if queries.shape[1:] != rows.shape[1:]:
         raise ValueError(f"dense has shape {queries.shape} and values {rows.shape}; only axis 0 may differ")
-    cuts = checked_offsets(offsets, len(rows), device)
-    _check_bags(queries, cuts)
+    offsets = checked_offsets(offsets, len(rows), device)
+    _check_bags(queries, offsets)
     dtype = _product_dtype(rows, queries)
-    rows, queries = (device.contiguous(array, sum_dtype(dtype, "values")) for array in (rows, queries))
+    rows = device.contiguous(rows, sum_dtype(dtype, "values"))
+    queries = device.contiguous(queries, rows.dtype)
     out = device.xp.zeros(rows.shape[:-1], rows.dtype)
-    dot_into_scalars(device, cuts, rows, queries, out)
+    launch_on_bags("dot", device, offsets, rows, queries, out)
     return sum_result(out, dtype)
 
 
@@ -163,9 +170,11 @@ def positions_in_bag(offsets: ArrayLike, num_values: int | None = None) -> Array
     >>> positions_in_bag([0, 2, 2, 5])
     array([0, 1, 0, 1, 2])
     """
-    device, total = device_of(offsets), as_size_or_none(num_values, "num_values")
+    device = device_of(offsets)
+    total = as_size_or_none(num_values, "num_values")
     offsets = checked_offsets(offsets, total, device)
-    out, bags = device.xp.zeros(count_values(offsets, total), offsets.dtype), len(offsets) - 1
+    out = device.xp.zeros(count_values(offsets, total), offsets.dtype)
+    bags = len(offsets) - 1
     device.launch(_positions, bags, offsets, out, lanes=lanes_for(len(out) / max(1, bags)), work=out.nbytes)
     return out
 
@@ -189,7 +198,8 @@ def unique_ids(ids: ArrayLike, num_unique: int | None = None) -> tuple[Array, Ar
     >>> unique_ids([5, 3, 5, 1])
     (array([1, 3, 5]), array([2, 1, 2, 0]))
     """
-    ids, size = as_array(ids, "ids"), as_size_or_none(num_unique, "num_unique")
+    ids = as_array(ids, "ids")
+    size = as_size_or_none(num_unique, "num_unique")
     if ids.dtype.kind not in "iu":
         raise TypeError(f"ids must be integers, got dtype {ids.dtype}")
     device = device_of(ids)
@@ -198,10 +208,11 @@ def unique_ids(ids: ArrayLike, num_unique: int | None = None) -> tuple[Array, Ar
     ascending = ids[order]
     ranks = running_sum(device, ascending[1:] != ascending[:-1], INT64)
     if size is None or device is CPU or not len(ids):
-        true = int(to_host(ranks[-1:])[0]) + 1 if len(ids) else 0
-        if size not in (None, true):
-            raise ValueError(f"num_unique is {size}, but there are {true} distinct ids")
-        size = true
-    unique, inverse = device.xp.zeros(size, ids.dtype), device.xp.empty(len(ids), INT64)
+        actual = int(to_host(ranks[-1:])[0]) + 1 if len(ids) else 0
+        if size not in (None, actual):
+            raise ValueError(f"num_unique is {size}, but there are {actual} distinct ids")
+        size = actual
+    unique = device.xp.zeros(size, ids.dtype)
+    inverse = device.xp.empty(len(ids), INT64)
     device.launch(_rank, len(ids), words(ascending), order, ranks, words(unique), inverse, work=64 * len(ids))
     return unique, inverse

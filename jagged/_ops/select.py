@@ -1,44 +1,71 @@
-"""Index select: the same samples from every key."""
+"""Index select: the same samples from every key.
 
+`@item_kernel` stands for `@njit` on the CPU and `@cuda.jit` on a GPU. An item is up to 512 samples of one
+key. On a GPU a group of lanes owns it, each lane takes every `lanes`-th sample, and a block holds several
+groups. On the CPU one thread owns it. In a large data set every bag is a cache miss, so that thread
+prefetches.
+"""
+
+from __future__ import annotations
+
+import math
 import reprlib
 from typing import cast
 
 import numpy as np
 
-from jagged._arguments import ArrayLike, as_array, as_integers, place
-from jagged._ops.copying import gather
+from jagged._arguments import INT32_MAX, ArrayLike, as_array, as_integers, place
+from jagged._ops.copying import AHEAD, MISS_BYTES, gather, prefetch
 from jagged._ops.faults import BAD_SAMPLE, MALFORMED, new_fault, report
 from jagged._ops.layout import Arrays, check_agreement, check_offsets
 from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.kernels import item_kernel, lanes_for
 
-# Samples per item, so that the division that finds an item's key is seldom made.
-_BLOCK = 256
+_SAMPLES_PER_ITEM = 512
 
 
 @item_kernel
 def _locate(
-    item: int, lane: int, lanes: int, offsets: Array, claimed: Array, total: int, stride: int,
-    indices: Array, starts: Array, lengths: Array, fault: Array,
-) -> None:  # fmt: skip
+    item: int,
+    lane: int,
+    lanes: int,
+    offsets: Array,
+    given_lengths: Array,
+    total: int,
+    stride: int,
+    indices: Array,
+    starts: Array,
+    lengths: Array,
+    fault: Array,
+) -> None:
+    """`given_lengths` must agree with the offsets, unless it is empty."""
     count = len(indices)
-    blocks = (count + _BLOCK - 1) // _BLOCK
-    key = item // blocks
-    first = (item - key * blocks) * _BLOCK
-    for j in range(first + lane, min(first + _BLOCK, count), lanes):
-        # Unsigned indices spare Numba's code for wraparound.
-        sample, start, end = int(indices[np.uint64(j)]), 0, 0
+    items_per_key = (count + _SAMPLES_PER_ITEM - 1) // _SAMPLES_PER_ITEM
+    key = item // items_per_key
+    first = (item - key * items_per_key) * _SAMPLES_PER_ITEM
+    for j in range(first + lane, min(first + _SAMPLES_PER_ITEM, count), lanes):
+        # Unsigned indices spare Numba's check for negative ones.
+        ahead = key * stride + int(indices[np.uint64(min(j + AHEAD, count - 1))])
+        prefetch(offsets, ahead)
+        prefetch(offsets, ahead + 1)
+        if len(given_lengths) > 0:
+            prefetch(given_lengths, ahead)
+
+        sample = int(indices[np.uint64(j)])
+        start = end = 0
         if 0 <= sample < stride:
             bag = key * stride + sample
-            start, end = int(offsets[np.uint64(bag)]), int(offsets[np.uint64(bag + 1)])
-            if not 0 <= start <= end <= total or (len(claimed) > 0 and claimed[bag] != end - start):
-                start, end = 0, 0
+            start = int(offsets[np.uint64(bag)])
+            end = int(offsets[np.uint64(bag + 1)])
+            disagrees = len(given_lengths) > 0 and given_lengths[bag] != end - start
+            if disagrees or not 0 <= start <= end <= total:
+                start = end = 0
                 report(fault, MALFORMED)
         else:
             report(fault, BAD_SAMPLE)
-        to = np.uint64(key * count + j)
-        starts[to], lengths[to] = start, end - start
+        starts[np.uint64(key * count + j)] = start
+        lengths[np.uint64(key * count + j)] = end - start
 
 
 def subscript(index: object, count: int, other: str) -> Array:
@@ -69,36 +96,37 @@ def as_positions(indices: ArrayLike, count: int) -> Array:
 def as_samples(indices: ArrayLike, stride: int, device: Device) -> Array:
     """Sample indices on `device`. Those from the host are checked here, others by the kernel."""
     indices = as_integers(indices, "indices")
-    if type(indices) is np.ndarray and len(indices) and not 0 <= indices.min() <= indices.max() < stride:
-        position = int(((indices < 0) | (indices >= stride)).argmax())
-        raise IndexError(f"indices[{position}] is {indices[position]}, outside the batch of {stride} samples")
+    if type(indices) is np.ndarray and len(indices):
+        # Seen as unsigned, a negative index is over INT32_MAX, so one pass clears almost every call.
+        is_doubtful = indices.view(f"u{indices.itemsize}").max() >= min(stride, INT32_MAX)
+        if is_doubtful and (outside := (indices < 0) | (indices >= stride)).any():
+            first = int(outside.argmax())
+            raise IndexError(f"indices[{first}] is {indices[first]}, outside the batch of {stride} samples")
     return place(indices, device, "indices")
 
 
-def locate(bags: Arrays, total: int, keys: int, stride: int, indices: Array) -> tuple[Array, Array, Array]:
+def locate(arrays: Arrays, total: int, keys: int, stride: int, indices: Array) -> tuple[Array, Array, Array]:
     """The start and length of each selected bag, and a flag. Lengths, if present, are checked too."""
-    device, offsets = bags.device, bags.offsets
+    device = arrays.device
+    offsets = arrays.offsets
     assert offsets is not None and len(offsets) == keys * stride + 1
-    claimed = offsets[:0] if bags.lengths is None else bags.lengths
+    given_lengths = offsets[:0] if arrays.lengths is None else arrays.lengths
     count = keys * len(indices)
-    starts, lengths = device.xp.empty(count, INT64), device.xp.empty(count, claimed.dtype)
-    fault = new_fault(device, bags.fault)
-    arguments = (offsets, claimed, total, stride, indices, starts, lengths, fault)
-    items = keys * -(-len(indices) // _BLOCK)
-    device.launch(_locate, items, *arguments, lanes=lanes_for(len(indices)), work=32 * count)
+    starts = device.xp.empty(count, INT64)
+    lengths = device.xp.empty(count, given_lengths.dtype)
+    fault = new_fault(device, arrays.fault)
+    arguments = (offsets, given_lengths, total, stride, indices, starts, lengths, fault)
+    items = keys * math.ceil(len(indices) / _SAMPLES_PER_ITEM)
+    work = 32 * count + min(MISS_BYTES * count, offsets.nbytes)
+    device.launch(_locate, items, *arguments, lanes=lanes_for(len(indices)), work=work)
     if device is CPU and fault[0]:  # look again, to name the bag
         check_offsets(offsets, total)
-        if bags.lengths is not None:
-            check_agreement(bags.lengths, offsets)
+        if arrays.lengths is not None:
+            check_agreement(arrays.lengths, offsets)
     return starts, lengths, fault
 
 
-def select(bags: Arrays, keys: int, stride: int, indices: Array, size: int | None) -> Arrays:
-    """Bag (k, j) of the result is bag (k, indices[j]) of `bags`."""
-    return gather(
-        bags,
-        *locate(bags, len(bags.values), keys, stride, indices),
-        size,
-        "selected_lengths_sum",
-        len(indices),
-    )
+def select(arrays: Arrays, keys: int, stride: int, indices: Array, size: int | None) -> Arrays:
+    """Bag (k, j) of the result is bag (k, indices[j]) of `arrays`."""
+    starts, lengths, fault = locate(arrays, len(arrays.values), keys, stride, indices)
+    return gather(arrays, starts, lengths, fault, size, "selected_lengths_sum", shuffled=len(indices))

@@ -1,4 +1,11 @@
-"""Softmax within each bag, and its gradient. An item is one column of one bag."""
+"""Softmax within each bag, and its gradient.
+
+`@item_kernel` stands for `@njit` on the CPU and `@cuda.jit` on a GPU. An item is one column of one bag. On
+a GPU a group of 8 lanes owns it, each lane takes every 8th row, and they combine their sums by shuffles. A
+block holds several groups. On the CPU, and for float64, one thread owns the whole item.
+"""
+
+from __future__ import annotations
 
 import functools
 import math
@@ -18,11 +25,12 @@ _BYTES_PER_VALUE = 64  # what could be moved in the time of one exponential
 
 
 @inline
-def _share(item: int, lane: int, width: int, offsets: Array, count: int) -> tuple[int, int]:
+def _column(item: int, lane: int, width: int, offsets: Array, count: int) -> tuple[int, int]:
     """This lane's first value in the flat array, and where the bag ends."""
     bag = item // width if width > 1 else item
     start, end = span(offsets, bag, count)
-    return (start + lane - bag) * width + item, end * width
+    column = item - bag * width
+    return (start + lane) * width + column, end * width
 
 
 @inline
@@ -41,19 +49,24 @@ def _add_widely(total: float, lost: float, term: float) -> tuple[float, float]:
 
 @functools.cache
 def _kernels(dtype: np.dtype, lanes: int) -> tuple[ItemKernel, ItemKernel]:
-    real, add = dtype.type, _add_widely if lanes == 1 else _add_compensated
-    sum_lanes, max_lanes = sum_over(lanes), max_over(lanes)
-    zero, lowest = real(0), real(-math.inf)
+    """The forward and the backward kernel."""
+    real = dtype.type
+    add = _add_widely if lanes == 1 else _add_compensated
+    sum_lanes = sum_over(lanes)
+    max_lanes = max_over(lanes)
+    zero = real(0)
+    lowest = real(-math.inf)
 
     @item_kernel
     def softmax(
         item: int, lane: int, lanes: int, width: int, offsets: Array, count: int, out: Array, values: Array
     ) -> None:
-        first, end = _share(item, lane, width, offsets, count)
-        highest, total, lost = lowest, zero, zero
+        first, end = _column(item, lane, width, offsets, count)
+        highest = lowest
         for i in range(first, end, lanes * width):
             highest = max(highest, values[np.uint64(i)])
         highest = max_lanes(highest)
+        total = lost = zero
         for i in range(first, end, lanes * width):
             out[np.uint64(i)] = math.exp(values[np.uint64(i)] - highest)
             total, lost = add(total, lost, out[np.uint64(i)])
@@ -63,11 +76,18 @@ def _kernels(dtype: np.dtype, lanes: int) -> tuple[ItemKernel, ItemKernel]:
 
     @item_kernel
     def softmax_backward(
-        item: int, lane: int, lanes: int, width: int, offsets: Array, count: int,
-        out: Array, grad: Array, output: Array,
-    ) -> None:  # fmt: skip
-        first, end = _share(item, lane, width, offsets, count)
-        mean, lost = zero, zero
+        item: int,
+        lane: int,
+        lanes: int,
+        width: int,
+        offsets: Array,
+        count: int,
+        out: Array,
+        grad: Array,
+        output: Array,
+    ) -> None:
+        first, end = _column(item, lane, width, offsets, count)
+        mean = lost = zero
         for i in range(first, end, lanes * width):
             mean, lost = add(mean, lost, grad[np.uint64(i)] * output[np.uint64(i)])
         center = real(sum_lanes(mean))
@@ -81,15 +101,16 @@ def _run(device: Device, offsets: ArrayLike, like: Array, name: str, *inputs: Ar
     """The result has the shape of `like`, and its dtype if that is a float."""
     dtype = sum_dtype(like.dtype, name)
     dtype = dtype if dtype.kind == "f" else FLOAT32
-    cuts = checked_offsets(offsets, len(like), device)
+    offsets = checked_offsets(offsets, len(like), device)
     out = new_values(device, like.shape, dtype)
-    width, lanes = math.prod(like.shape[1:]), _CUDA_LANES if device is not CPU and dtype == FLOAT32 else 1
+    width = math.prod(like.shape[1:])
+    lanes = _CUDA_LANES if device is not CPU and dtype == FLOAT32 else 1
+    forward_kernel, backward_kernel = _kernels(dtype, lanes)
+    kernel = backward_kernel if backward else forward_kernel
+    flat_inputs = [device.contiguous(array, dtype).ravel() for array in inputs]
+    arguments = (width, offsets, len(like), out.ravel(), *flat_inputs)
     device.launch(
-        _kernels(dtype, lanes)[backward],
-        (len(cuts) - 1) * width,
-        *(width, cuts, len(like), out.ravel(), *(device.contiguous(x, dtype).ravel() for x in inputs)),
-        lanes=lanes,
-        work=_BYTES_PER_VALUE * out.size,
+        kernel, (len(offsets) - 1) * width, *arguments, lanes=lanes, work=_BYTES_PER_VALUE * out.size
     )
     return out if like.dtype.kind in "biu" else sum_result(out, like.dtype)
 
@@ -114,7 +135,8 @@ def segment_softmax_backward(grad: ArrayLike, output: ArrayLike, offsets: ArrayL
     array([ 0.25, -0.25,  0.  ])
     """
     device = shared_device(grad=grad, output=output, offsets=offsets)
-    upstream, weights = as_rows(grad, "grad", device), as_rows(output, "output", device)
+    upstream = as_rows(grad, "grad", device)
+    weights = as_rows(output, "output", device)
     if upstream.shape != weights.shape:
         raise ValueError(f"grad has shape {upstream.shape}, but output has {weights.shape}")
     return _run(device, offsets, weights, "output", upstream, weights, backward=True)

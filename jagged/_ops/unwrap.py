@@ -1,5 +1,7 @@
 """Ids and offsets in one dtype, as other libraries' kernels want them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import numpy as np
@@ -12,27 +14,30 @@ from jagged.backend.dtypes import Array
 
 
 def unwrap(
-    bags: Arrays, index_dtype: DTypeLike | None, describe: Callable[[int], str]
+    arrays: Arrays, index_dtype: DTypeLike | None, describe: Callable[[int], str]
 ) -> tuple[Array, Array]:
-    device, values = bags.device, bags.values
+    """The values and offsets in `index_dtype`. `describe` names a bag in errors."""
+    device = arrays.device
+    values = arrays.values
     if values.dtype.kind not in "iu":
         raise TypeError(f"unwrap needs integer values, got dtype {values.dtype}")
     dtype = np.dtype(values.dtype if index_dtype is None else index_dtype).newbyteorder("=")
     if dtype.kind not in "iu":
         raise TypeError(f"index_dtype must be an integer dtype, got {dtype}")
-    dtype, limits = np.dtype(dtype.name), np.iinfo(dtype.name)
+    dtype = np.dtype(dtype.name)
+    limits = np.iinfo(dtype.name)
     if len(values) > limits.max:
         raise OverflowError(
             f"the last offset, {len(values)}, is over {dtype}'s limit of {limits.max}; widen index_dtype"
         )
     if len(values) and not np.can_cast(values.dtype, dtype):
-        extremes = faults.read(device.xp.stack([values.min(), values.max()]), bags.fault)
+        extremes = faults.read(device.xp.stack([values.min(), values.max()]), arrays.fault)
         for value in extremes:
             value = value % 2**64 if values.dtype.kind == "u" else value  # the read is signed
             if not limits.min <= value <= limits.max:
                 position = (to_host(values) == value).argmax()
-                bag = int(np.searchsorted(to_host(offsets_of(bags)), position, "right")) - 1
+                bag = int(np.searchsorted(to_host(offsets_of(arrays)), position, "right")) - 1
                 raise OverflowError(
                     f"{describe(bag)} holds {value}, outside {dtype}'s range of {limits.min} to {limits.max}"
                 )
-    return device.contiguous(values, dtype), device.contiguous(offsets_of(bags), dtype)
+    return device.contiguous(values, dtype), device.contiguous(offsets_of(arrays), dtype)
