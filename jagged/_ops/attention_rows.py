@@ -9,7 +9,7 @@ so there are no atomic additions, and every sum has a fixed order:
 
 `@item_kernel` stands for `@njit` on the CPU and `@cuda.jit` on a GPU. An item is one head of one row, and not
 a bag, since one long bag can be most of the work. On a GPU a small group of lanes owns an item, and each
-lane keeps 16 of its columns in registers. The groups of a warp, and the warps of a block, own consecutive
+lane keeps up to 32 of its columns in registers. The groups of a warp, and the warps of a block, own consecutive
 rows. They walk in step, so one load of a key serves them all. On the CPU one thread owns the item.
 """
 
@@ -25,7 +25,7 @@ import numpy as np
 from jagged._ops.layout import last_at_most, span
 from jagged.backend import rows
 from jagged.backend.compiler.emitter import Buffer, Emitter, Vector
-from jagged.backend.compiler.primitives import primitive
+from jagged.backend.compiler.primitives import ROW, primitive
 from jagged.backend.devices import Device
 from jagged.backend.dtypes import FLOAT32, Array
 from jagged.backend.formats import Dense
@@ -33,7 +33,7 @@ from jagged.backend.kernels import ItemKernel, inline, item_kernel, lanes_for
 from jagged.backend.rows import Row, RowShape
 
 WIDEST = 1024  # longer rows fit neither a warp's registers nor, as a tile, a thread's stack
-_FLOATS_PER_LANE = 16  # the last pass holds six rows, which then take about 100 registers
+_FLOATS_PER_LANE = 32  # the last pass holds six rows, which then just fit a thread's 255 registers
 
 Batch = tuple[Array, int, int, int, float]  # the offsets, the rows, the heads, 1 if causal, and the scale
 StoredRow = tuple[Array, int]  # a flat array, and where the row starts in it
@@ -114,6 +114,26 @@ def _rows_in_memory(dim: int) -> RowOperations:
     return RowOperations(load, zeros, dot, add, multiply, store)
 
 
+# These two are primitives, because a row that an `@inline` function made would not outlive that function.
+
+
+@primitive(ROW)
+def _load_row(m: Emitter, shape: RowShape, layout: Dense, /, source: Vector, index: Vector) -> Buffer:
+    row = m.buffer(shape.share)
+    read = layout.reader(m, source + index * layout.row_bytes(shape.dim))
+    for piece in shape.pieces(m):
+        m.write(row, piece.slot, read(piece))
+    return row
+
+
+@primitive(ROW)
+def _zero_row(m: Emitter, shape: RowShape, /, target: Vector, index: Vector) -> Buffer:
+    row = m.buffer(shape.share)
+    for piece in shape.pieces(m):
+        m.write(row, piece.slot, m.constant([0] * piece.width, np.float32))
+    return row
+
+
 @primitive()
 def _multiply_row(m: Emitter, shape: RowShape, /, row: Buffer, factor: Vector) -> None:
     for piece in shape.pieces(m):
@@ -126,21 +146,9 @@ def _rows_in_registers(dim: int, lanes: int, alignment: int) -> RowOperations:
     shape = RowShape(dim, width=math.gcd(dim, 4), lanes=lanes, unrolled=dim)
     layout = Dense("float32", alignment)
     row_bytes = layout.row_bytes(dim)
-    one = np.float32(1)
-    new_row = rows.new_row(shape)
     add_row = rows.add_row(shape, layout)
     dot_row = rows.dot_row(shape, layout)
     store_row = rows.store_row(shape, layout)
-
-    @inline
-    def load(source: int, index: int) -> Row:
-        row = new_row()
-        add_row(row, source + index * row_bytes, one)
-        return row
-
-    @inline
-    def zeros(target: int, index: int) -> Row:
-        return new_row()
 
     @inline
     def dot(row: Row, source: int, index: int) -> float:
@@ -154,7 +162,7 @@ def _rows_in_registers(dim: int, lanes: int, alignment: int) -> RowOperations:
     def store(row: Row, target: int, index: int) -> None:
         store_row(row, target + index * row_bytes)
 
-    return RowOperations(load, zeros, dot, add, _multiply_row(shape), store)
+    return RowOperations(_load_row(shape, layout), _zero_row(shape), dot, add, _multiply_row(shape), store)
 
 
 @inline
