@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tbe._collections.functional import embedding_bag, embedding_bag_backward
+from tbe._collections.gradient_check import check_gradient
 from tbe._collections.gradients import Gradients
 from tbe._collections.loading import load, load_arrays
 from tbe._collections.quantized import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection, quantize
@@ -28,6 +29,7 @@ __all__ = [
     "QuantizedEmbeddingBagCollection",
     "QuantizedEmbeddingCollection",
     "Table",
+    "check_gradient",
     "embedding_bag",
     "embedding_bag_backward",
     "load",
