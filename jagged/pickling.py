@@ -73,14 +73,12 @@ def vocabulary_state(state: dict[str, Any]) -> dict[str, Any]:
     """A pickled Vocabulary's state in today's form. Release 0.1.0 pickled its index as an object."""
     if "_encoder" in state:
         return state
-    from jagged._ids.raw import join  # these modules import this one
+    from jagged._ids.raw import take  # these modules import this one
     from jagged._ids.stored import id_tensors
 
     state = dict(state)
     ids = state.pop("_index").known
-    if hasattr(ids, "packed"):
-        ids = ids.from_offsets(*ids.packed(), ids.is_text)
-    kind, tensors = id_tensors(join([ids]))
+    kind, tensors = id_tensors(take(ids, np.arange(len(ids))))
     return {**state, "_encoder": ({"kind": kind}, tensors)}
 
 

@@ -101,19 +101,3 @@ def row_moves(old: Encoder, new: Encoder) -> tuple[np.ndarray, np.ndarray] | Non
         return None
     known = new_rows > 0
     return old_rows[known], new_rows[known]
-
-
-def moved_ids(old: Encoder, new: Encoder) -> str:
-    """Words for the ids to which `new` gives other rows than `old` does; none if it keeps them all."""
-    if old is new:
-        return ""
-    if not isinstance(old, Vocabulary | IdMap):
-        alike = isinstance(old, Hasher) and isinstance(new, Hasher) and old.seed == new.seed
-        return "" if alike and len(old) == len(new) else "hashed ids"
-    with ADMITTING:
-        ids = old._index.ids if isinstance(old, Vocabulary) else take(old._index.ids, np.arange(old.num_ids))
-    try:
-        moved = int(np.count_nonzero(new._find(ids) != np.arange(1, len(ids) + 1)))
-    except TypeError:  # it holds another kind of id
-        moved = len(ids)
-    return f"{moved:,} of {len(ids):,} ids" if moved else ""

@@ -13,10 +13,12 @@ import numpy as np
 from numpy import ndarray
 
 from jagged._ids.index import NO_ROWS
+from jagged.backend.copies import prefetch_byte as prefetch
 from jagged.backend.kernels import cpu_kernel, inline
 
 Policy: TypeAlias = Literal["lru", "lfu"]
 
+_AHEAD = 32  # rows between a prefetch and its use
 _FAN_BITS = 4
 _FAN = 1 << _FAN_BITS
 # Under "lfu", a sighting loses half its weight while the map evicts this many times its rows.
@@ -41,11 +43,13 @@ def _mend(tree: ndarray, levels: ndarray, rows: ndarray, count: int) -> None:
 
 
 @cpu_kernel
-def _rescore(tree: ndarray, levels: ndarray, rows: ndarray, at_least: float, added: float) -> None:
-    """Raise the score of each row to `at_least`, and then by `added`."""
+def _rescore(tree: ndarray, levels: ndarray, rows: ndarray, score: float, adding: bool) -> None:
+    """Give `score` to each row, or add it to the row's own."""
     for index in range(len(rows)):
+        prefetch(tree, rows[min(index + _AHEAD, len(rows) - 1)])
         row = np.uint64(rows[index])
-        tree[row] = (tree[row] if tree[row] > at_least else at_least) + added
+        tree[row] = tree[row] + score if adding else score
+    tree[0] = math.inf  # row 0 is never given up
     _mend(tree, levels, rows, len(rows))
 
 
@@ -114,10 +118,10 @@ class Scores:
         if not ((self._scores >= 0) & (self._scores < _RESCALE**2)).all():
             raise ValueError("the IdMap's file is damaged: it holds scores that no calls could give")
         tree = np.full(self._levels[-1] + 1, math.inf)
-        leaves = tree[1 : self._num_rows]  # row 0 is never given up, so its score stays infinite
+        leaves = tree[1 : self._num_rows]
         leaves[:] = 0
         leaves[: len(self._scores)] = self._scores
-        _rescore(tree, self._levels, np.arange(0, self._num_rows, _FAN), 0.0, 0.0)
+        _rescore(tree, self._levels, np.arange(0, self._num_rows, _FAN), 0.0, True)
         self._is_spared = np.zeros(self._num_rows, bool)
         self._scores = leaves
         self._tree = tree
@@ -138,14 +142,14 @@ class Scores:
     def count(self, seen: ndarray, new_rows: ndarray, evictions: int, call: int) -> None:
         """Count a sighting of each row in `seen`. `new_rows`, which are among them, start from nothing."""
         if self._policy == "lru":
-            _rescore(self._tree, self._levels, seen, float(call), 0.0)
+            _rescore(self._tree, self._levels, seen, float(call), False)
             return
         self.weight *= 1 + _PER_CALL + 0.693 * evictions / (_HALF_LIFE * max(self._num_rows - 1, 1))
         if self.weight > _RESCALE:
             self.weight /= _RESCALE
             self._tree /= _RESCALE
         self._tree[new_rows] = 0
-        _rescore(self._tree, self._levels, seen, 0.0, self.weight)
+        _rescore(self._tree, self._levels, seen, self.weight, True)
 
 
 class Evictions:

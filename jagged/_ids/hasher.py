@@ -9,8 +9,8 @@ import numpy as np
 from jagged._arguments import checked_integer
 from jagged._columns.strings import Strings
 from jagged._ids.encoder import Description, Encoder
-from jagged._ids.hashing import GROUP, Text, as_text, claim_group, hashed, in_groups, mix, text_key
-from jagged._ids.raw import Ids, RawIds, end_of_id, read_flat, read_only, spread
+from jagged._ids.hashing import GROUP, claim_group, hashed, in_groups, mix, text_key
+from jagged._ids.raw import Ids, RawIds, Text, as_text, end_of_id, read_flat, read_only, spread
 from jagged._ids.stored import Read, Tensors
 from jagged.backend.devices import CPU, device_of, follows_data
 from jagged.backend.dtypes import Array

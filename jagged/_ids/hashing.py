@@ -7,18 +7,16 @@ starts as `salt ^ length`, and takes in the bytes as little-endian words of 8, t
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 
 from jagged._columns.strings import Strings
-from jagged._ids.raw import Ids, read_only
+from jagged._ids.raw import Ids, Text, as_text, read_only
+from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import claim, cpu_kernel, inline, item_kernel
+from jagged.backend.kernels import cpu_kernel, inline, item_kernel
 from jagged.backend.runtime import threads as pool
-
-Text: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]  # the data, starts and ends of Strings
 
 GROUP = 256  # ids that a thread claims at a time
 _MASK = 2**64 - 1  # free in a kernel; it makes the same code wrap around when run as Python
@@ -56,7 +54,7 @@ def text_key(data: np.ndarray, start: int, end: int, salt: int) -> np.uint64:
 @inline
 def claim_group(claims: np.ndarray, count: int) -> range:
     """The next group of ids that no thread has taken. Unsigned indexes spare a check for negatives."""
-    first = claim(claims, 0) * GROUP
+    first = atomic_add(claims, 0, 1) * GROUP
     return range(np.uint64(first), np.uint64(min(first + GROUP, count)))
 
 
@@ -79,14 +77,6 @@ def in_groups(kernel: Callable[..., None], count: int, *arguments: object) -> No
     """Run a kernel whose threads claim groups of `count` ids. It compiles sooner than an `item_kernel`."""
     claims = np.zeros(1, np.int64)
     pool.run([(kernel, (claims, *arguments))], pool.threads_for(128 * count))
-
-
-def as_text(ids: Strings) -> Text:
-    """Strings as kernels take them. The arrays are always of one type, so that each kernel compiles once."""
-    data = ids.data if len(ids.data) >= 8 else np.append(ids.data, np.zeros(8, np.uint8))
-    starts = np.ascontiguousarray(ids.starts, np.int64)
-    ends = np.ascontiguousarray(ids.ends, np.int64)
-    return read_only(data), read_only(starts), read_only(ends)
 
 
 def keys_of(ids: Ids, salt: int = 0) -> np.ndarray:

@@ -175,7 +175,7 @@ class IdMap(Encoder):
         free = np.arange(self._used + 1, min(self._used + 1 + count, self._num_rows), dtype=np.int64)
         if self._scores is None or len(free) == count:
             return free, NO_ROWS
-        return free, self._scores.victims(count - len(free), np.concatenate([free, *spared]))
+        return free, self._scores.victims(count - len(free), np.asarray(join([free, *spared])))
 
     def _growing(self, like: Ids) -> GrowingIndex:
         """The index, with room for every row. One that came from a file is checked and copied."""
@@ -287,10 +287,6 @@ class Admission:
             id_map._evictions.allocate()
         if id_map._scores is not None:
             id_map._scores.allocate()
-
-    @property
-    def commit(self) -> list[Callable[[], None]]:
-        return [self.apply]
 
     def apply(self) -> None:
         """Change the map. Call it once, with ADMITTING and signals held."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ import numpy as np
 from jagged._arguments import ArrayLike
 from jagged._columns.strings import Strings
 from jagged._ids import slots as kernels
-from jagged._ids.hashing import as_text, in_groups, keys_of
-from jagged._ids.raw import Ids, integer_dtype, on_host, read_only
+from jagged._ids.hashing import in_groups, keys_of
+from jagged._ids.raw import Ids, as_text, integer_dtype, on_host, pack_text, read_only
 from jagged.backend.compiler.numba_internals import entry_point
 
 MAX_IDS = 2**31 - 2
@@ -75,10 +76,10 @@ class Index:
         if not len(ids) or not len(self.ids):
             return np.zeros(len(ids), np.int64)
         rows = np.empty(len(ids), np.int64)
-        keys = keys_of(ids)
         if isinstance(ids, Strings):
-            in_groups(kernels.find_text, len(ids), *self._arguments, keys, as_text(ids), rows)
+            in_groups(kernels.find_text, len(ids), *self._arguments, as_text(ids), np.empty_like(rows), rows)
             return rows
+        keys = keys_of(ids)
         in_groups(kernels.find_integers, len(ids), *self._arguments, keys, rows)
         if (ids.dtype == np.uint64) != self._is_unsigned:
             rows[keys < 0] = 0  # -1 has the bits of 2^64 - 1, but is another id
@@ -135,10 +136,10 @@ class GrowingIndex(Index):
         # At most a quarter are taken, which keeps short the probes that every eviction has to mend.
         slots = np.zeros(min(4 * capacity + 1, 2**32), np.int64)
         if isinstance(ids, Strings):
-            data, offsets = ids.packed()
-            text = Strings(data, np.pad(offsets[:-1], padding), np.pad(offsets[1:], padding), ids.is_text)
-            index = GrowingIndex(text, slots)
-            index.filled = len(data)
+            text = pack_text(ids)
+            padded = replace(text, starts=np.pad(text.starts, padding), ends=np.pad(text.ends, padding))
+            index = GrowingIndex(padded, slots)
+            index.filled = len(text.data)
         else:
             index = GrowingIndex(np.pad(ids, padding), slots)
         index.link(rows)
@@ -156,12 +157,13 @@ class GrowingIndex(Index):
         assert isinstance(ids, Strings)
         if self.filled + len(ids.data) <= len(held.data):
             return self
-        data, offsets = held.packed()
+        text = pack_text(held)
         # Spare bytes in proportion to this work, so that it adds a constant to the cost of each new byte.
-        spare = max(len(data) + len(ids.data), len(held), 8)
-        buffer = np.pad(data, (0, len(ids.data) + spare))
-        index = GrowingIndex(Strings(buffer, offsets[:-1].copy(), offsets[1:], held.is_text), self.slots)
-        index.filled = len(data)
+        spare = max(len(text.data) + len(ids.data), len(held), 8)
+        data = np.pad(text.data, (0, len(ids.data) + spare))
+        # The starts are copied because packed strings share one array of starts and ends.
+        index = GrowingIndex(replace(text, data=data, starts=text.starts.copy()), self.slots)
+        index.filled = len(text.data)
         return index
 
     def assign(self, ids: Ids, rows: np.ndarray) -> None:

@@ -12,17 +12,18 @@ from jagged._arguments import ArrayLike
 from jagged._columns.column import Column, is_a
 from jagged._columns.sources import read_column
 from jagged._columns.strings import Strings, offsets_of
+from jagged.backend.copies import copy_bytes
 from jagged.backend.devices import CPU, device_of, to_host
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import inline
+from jagged.backend.kernels import cpu_kernel, inline
 
 # What a caller may pass: a scalar, a list, an array, or a column of pandas, Polars, Arrow or Awkward.
 RawIds: TypeAlias = ArrayLike | Iterable[object] | None
 Ids: TypeAlias = np.ndarray | Strings
+Text: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]  # the data, starts and ends of Strings
 
 _SHORT = 200  # ids; a longer list repays the general path, which prefetches
 _PADDING = bytes(8)  # kernels read text 8 bytes at a time
-_AT_ONCE = 1 << 13
 _SCALARS = (type(None), str, bytes, int, float, np.generic, Decimal, date)
 _KIND_WORDS = {"int": "integers", "str": "strings", "bytes": "bytes"}
 
@@ -103,20 +104,40 @@ def kind_of(ids: Ids) -> str:
     return ("str" if ids.is_text else "bytes") if isinstance(ids, Strings) else "int"
 
 
-def take(ids: Ids, picks: np.ndarray) -> Ids:
-    """`ids[picks]`, in memory of their own, and with few temporaries."""
-    if not isinstance(ids, Strings):
-        return ids[picks]
-    offsets = np.zeros(len(picks) + 1, np.int64)
-    firsts = range(0, len(picks), _AT_ONCE)
-    for first in firsts:
-        part = ids[picks[first : first + _AT_ONCE]]
-        offsets[first + 1 : first + 1 + len(part)] = offsets[first] + np.cumsum(part.ends - part.starts)
+def as_text(ids: Strings) -> Text:
+    """Strings as kernels take them. The arrays are always of one type, so that each kernel compiles once."""
+    data = ids.data if len(ids.data) >= 8 else np.append(ids.data, np.zeros(8, np.uint8))
+    starts = np.ascontiguousarray(ids.starts, np.int64)
+    ends = np.ascontiguousarray(ids.ends, np.int64)
+    return read_only(data), read_only(starts), read_only(ends)
+
+
+@cpu_kernel
+def _copy_text(text: Text, picks: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
+    data, starts, _ = text
+    for index in range(len(picks)):
+        start = starts[picks[index]]
+        size = offsets[index + 1] - offsets[index]
+        copy_bytes(out, offsets[index], data, start, size)
+
+
+def pack_text(ids: Strings, picks: np.ndarray | None = None) -> Strings:
+    """The picked strings, or all, end to end in memory of their own."""
+    picks = np.arange(len(ids)) if picks is None else picks
+    starts = ids.starts[picks]
+    ends = ids.ends[picks]
+    if ((starts < 0) | (ends < starts) | (ends > len(ids.data))).any():
+        raise ValueError("the file of an encoder is damaged: its offsets do not match its strings")
+    offsets = offsets_of(ends - starts)
+    del starts, ends  # to lower the peak of building a vocabulary
     data = np.empty(offsets[-1], np.uint8)
-    for first in firsts:
-        packed = ids[picks[first : first + _AT_ONCE]].packed()[0]
-        data[offsets[first] :][: len(packed)] = packed
+    _copy_text(as_text(ids), picks, offsets, data)
     return Strings(data, offsets[:-1], offsets[1:], ids.is_text)
+
+
+def take(ids: Ids, picks: np.ndarray) -> Ids:
+    """`ids[picks]`, in memory of their own."""
+    return pack_text(ids, picks) if isinstance(ids, Strings) else ids[picks]
 
 
 def integer_dtype(parts: Sequence[np.ndarray]) -> type[np.integer]:
@@ -143,7 +164,7 @@ def join(parts: Sequence[Ids]) -> Ids:
     if len(texts) == 1:
         return texts[0]
     offsets = offsets_of(np.concatenate([text.ends - text.starts for text in texts]))
-    data = np.concatenate([text.packed()[0] for text in texts])
+    data = np.concatenate([pack_text(text).data for text in texts])
     return Strings(data, offsets[:-1], offsets[1:], texts[0].is_text)
 
 

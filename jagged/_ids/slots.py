@@ -11,8 +11,8 @@ of ids; the others use one thread.
 import numpy as np
 from numpy import ndarray
 
-from jagged._ids.hashing import GROUP, Text, claim_group, mix, text_key, word_at
-from jagged._ids.raw import end_of_id
+from jagged._ids.hashing import GROUP, claim_group, mix, text_key, word_at
+from jagged._ids.raw import Text, end_of_id
 from jagged.backend.copies import prefetch_byte as prefetch
 from jagged.backend.kernels import cpu_kernel, inline
 
@@ -35,7 +35,7 @@ def _candidate(slots: ndarray, tag: int, probes: int, num_ids: int) -> tuple[int
         entry = slots[np.uint64(slot if slot < len(slots) else slot - len(slots))]
         slot += 1
         probes += 1
-        if (entry == 0) | (entry >> 32 == tag):  # `or` would branch on whether an id is known
+        if min(entry, (entry >> 32) ^ tag) == 0:  # free, or with this tag; one test is easier to predict
             return min(entry & _ROW, num_ids), probes
     return 0, probes
 
@@ -92,9 +92,14 @@ def find_integers(
         for index in group:
             rows[index] = _candidate(slots, rows[index], 0, len(known))[0]
             prefetch(known, rows[index] - 1)
+        wrong = 0
+        for index in group:
+            wrong += (rows[index] != 0) & (known[rows[index] - 1] != ids[index])
+        if not wrong:  # nearly always, since ids seldom share a tag
+            continue
         for index in group:
             probes = 0
-            while (rows[index] != 0) & (known[rows[index] - 1] != ids[index]):  # seldom: two ids share a tag
+            while rows[index] and known[rows[index] - 1] != ids[index]:
                 tag = _tag_and_home(ids[index], len(slots))[0]
                 rows[index], probes = _candidate(slots, tag, probes, len(known))
 
@@ -106,8 +111,8 @@ def find_text(
     claims: ndarray,
     slots: ndarray,
     known: Text,
-    keys: ndarray,
     text: Text,
+    tags: ndarray,
     rows: ndarray,
 ) -> None:
     """As `find_integers`, with one more pass, since a row's text lies one more step away."""
@@ -116,10 +121,11 @@ def find_text(
     while claims[0] * GROUP < len(rows):
         group = claim_group(claims, len(rows))
         for index in group:
-            rows[index], home = _tag_and_home(keys[index], len(slots))
+            key = np.int64(text_key(data, starts[index], ends[index], 0))
+            tags[index], home = _tag_and_home(key, len(slots))
             prefetch(slots, home)
         for index in group:
-            rows[index] = _candidate(slots, rows[index], 0, len(known_starts))[0]
+            rows[index] = _candidate(slots, tags[index], 0, len(known_starts))[0]
             prefetch(known_starts, rows[index] - 1)
             prefetch(known_ends, rows[index] - 1)
         for index in group:
@@ -127,8 +133,7 @@ def find_text(
         for index in group:
             probes = 0
             while rows[index] and not _spells(known, rows[index] - 1, data, starts[index], ends[index]):
-                tag = _tag_and_home(keys[index], len(slots))[0]
-                rows[index], probes = _candidate(slots, tag, probes, len(known_starts))
+                rows[index], probes = _candidate(slots, tags[index], probes, len(known_starts))
 
 
 @cpu_kernel
