@@ -1,151 +1,90 @@
-"""What a checkpoint holds, and how it becomes a collection again."""
+"""A collection as one file."""
 
+from __future__ import annotations
+
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from jagged import Encoder
-from jagged._arguments import ArrayLike, as_array
-from jagged._ids.embedded import encoder_tensors, restore_encoder
 from jagged._storage.files import FilePath
-from jagged._storage.tensor_file import TensorFile, namespaced, open_tensors, write_tensors
+from jagged._storage.tensor_file import TensorFile, open_tensors, write_tensors
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import FLOAT32, Array, dtype_named
 from jagged.backend.runtime.memory import require_memory
 from optim import Optimizer
-from tbe._checkpoint.description import (
-    Description,
-    Json,
-    describe,
-    named_tensors,
-    numbered,
-    restore,
+from tbe._checkpoint.arrays import kept_arrays, read_arrays
+from tbe._checkpoint.contents import (
+    Record,
+    extra_names,
+    from_json,
+    read_encoders,
     state_name,
+    store_tensors,
     weight_name,
 )
-from tbe._tables.encoders import require_room
 from tbe._tables.initial import starts_at_zero
-from tbe._tables.quantized import Quantized
-from tbe._tables.store import Contents, Store, by_name
-from tbe._tables.table import Table
+from tbe._tables.store import Contents, Store
 
-_FORMAT, _VERSION = "jagged-tbe collection", 2
-_ARRAYS = "array"
-_KINDS = {
-    "pooled": (True, False),
-    "unpooled": (False, False),
-    "quantized pooled": (True, True),
-    "quantized unpooled": (False, True),
-}
+_FORMAT = "jagged-tbe collection"
+_VERSION = 2
 
 
-def _own_tensors(arrays: Mapping[str, ArrayLike] | None) -> dict[str, Array]:
-    if arrays is None:
-        return {}
-    if not isinstance(arrays, Mapping):
-        raise TypeError(f"arrays must be a dict of arrays by name, got {type(arrays).__name__}")
-    for name in arrays:
-        if not isinstance(name, str):
-            raise TypeError(f"the names of arrays must be strings, got {name!r}")
-    return namespaced(_ARRAYS, {name: as_array(array, f"arrays[{name!r}]") for name, array in arrays.items()})
-
-
-def save(contents: Contents, path: FilePath, arrays: Mapping[str, ArrayLike] | None = None) -> None:
-    stores, tensors = list(contents.stores.values()), _own_tensors(arrays)
-    tables, optimizers = [s.table for s in stores], [s.optimizer for s in stores]
-    lags = {
-        n: contents.step - taken
-        for n, taken in contents.steps_by_table.items()
-        if taken != contents.step and contents.stores[n].optimizer is not None
-    }
-    description = describe(Description(tables, optimizers, contents.settings, contents.step, lags))
-    facts, numbers = (contents.pooled, stores[0].packed is not None), dict[int, int]()
-    description["encoders"] = []
-    description["kind"] = next(kind for kind in _KINDS if _KINDS[kind] == facts)
-    for store, record in zip(stores, description["tables"]):
-        if store.packed is not None:
-            record["quantized"] = {"bits": store.packed.bits, "parameters": store.packed.parameters}
-        tensors |= named_tensors(store.table.name, store.weights, store.state)
-        if store.encoder is not None and id(store.encoder) not in numbers:
-            about, parts = encoder_tensors(store.encoder)
-            tensors |= namespaced(f"encoder{len(numbers)}", parts)
-            numbers[id(store.encoder)] = len(numbers)
-            description["encoders"].append(about)
-        record["encoder"] = numbers.get(id(store.encoder))
-    metadata = {"format": _FORMAT, "version": str(_VERSION), "collection": json.dumps(description)}
+def write(path: FilePath, contents: Contents, record: Record, extras: Mapping[str, Array]) -> None:
+    """Write the tables of `contents`, and what `to_json` gave for them."""
+    tensors = dict(extras)
+    for store in contents.stores.values():
+        tensors |= store_tensors(store)
+    metadata = {"format": _FORMAT, "version": str(_VERSION), "collection": json.dumps(record)}
     write_tensors(path, tensors, metadata)
 
 
-def _packing(record: Json, table: Table, quantized: bool) -> Quantized | None:
-    if (table.trainable and quantized) or ("quantized" in record) != quantized:
-        raise ValueError(f"table {table.name!r} contradicts the collection on how it is trained")
-    return Quantized.of(table.embedding_dim, **record["quantized"]) if quantized else None
-
-
-def _required(
-    file: TensorFile, table: Table, optimizer: Optimizer | None, packed: Quantized | None
-) -> dict[str, str]:
-    """Check that a table's tensors fit it, and give the name of each state's."""
-    name, rows, dim = table.name, table.num_embeddings, table.embedding_dim
-    if packed is None:
-        file.require(weight_name(name), dtype_named(table.dtype), (rows, dim))
+def _required_tensors(file: TensorFile, store: Store) -> list[str]:
+    """Check that the file's tensors fit a table, and return their names: its rows', then its state's."""
+    table = store.table
+    names = [weight_name(table.name)]
+    shape = table.num_embeddings, table.embedding_dim
+    if store.packed is None:
+        file.require(names[0], dtype_named(table.dtype), shape)
     else:
-        file.require(weight_name(name), np.uint8, (rows, packed.row_bytes(dim)))
-    layout = {} if optimizer is None else optimizer.state
-    for key, kind in layout.items():
-        file.require(state_name(name, key), FLOAT32, kind.shape(rows, dim))
-    return {key: state_name(name, key) for key in layout}
+        file.require(names[0], np.uint8, (shape[0], store.packed.row_bytes(table.embedding_dim)))
+    if store.optimizer is not None:
+        for key, kind in store.optimizer.state.items():
+            names.append(state_name(table.name, key))
+            file.require(names[-1], FLOAT32, kind.shape(*shape))
+    return names
 
 
-def _encoder(file: TensorFile, record: Json, names: dict[str, str], mapped: bool) -> Encoder:
-    """A mapped one is read-only in either mode: an IdMap copies what it is about to change."""
-    return restore_encoder(
-        record, lambda name: file.map(names[name], "r") if mapped else file.read(names[name])
-    )
+def _filled(file: TensorFile, store: Store, names: list[str], device: Device, mmap_mode: str | None) -> Store:
+    if mmap_mode is None:
+        weights, *state = (file.read(name, device, sparse=starts_at_zero(store.table)) for name in names)
+    else:
+        weights, *state = (file.map(name, mmap_mode) for name in names)
+    keys = () if store.optimizer is None else store.optimizer.state
+    return dataclasses.replace(store, weights=weights, state=dict(zip(keys, state)))
 
 
-def read(path: FilePath, home: Device, mmap_mode: str | None, classes: Sequence[type[Optimizer]]) -> Contents:
+def read(
+    path: FilePath, device: Device, mmap_mode: str | None, classes: Sequence[type[Optimizer]]
+) -> Contents:
+    mapped = mmap_mode is not None
     with open_tensors(path, _FORMAT, _VERSION) as file:
-        description = json.loads(file.metadata["collection"])
-        if description["kind"] not in _KINDS:
-            raise ValueError(f"it holds a collection of the unknown kind {description['kind']!r}")
-        pooled, quantized = _KINDS[description["kind"]]
-        tables, optimizers, settings, step, lags = restore(description, classes)
-        records, described = description["tables"], description.get("encoders", [])
-        packings = [_packing(record, table, quantized) for record, table in zip(records, tables)]
-        states = [_required(file, *about) for about in zip(tables, optimizers, packings)]
-        parts = [file.namespace(f"encoder{number}") for number in range(len(described))]
-        claimed = {weight_name(table.name) for table in tables}
-        claimed.update(*(names.values() for names in (*states, *parts, file.namespace(_ARRAYS))))
-        if stray := set(file.entries) - claimed:
-            raise ValueError(f"the tensors {sorted(stray)} belong to no table")
-        if home is CPU and mmap_mode is None:
+        record = json.loads(file.metadata["collection"])
+        if device is CPU and not mapped:
             require_memory(file.occupied_bytes, f"loading {path} without mmap_mode='r' or 'c'")
-
-        distinct = [_encoder(file, *pair, mmap_mode is not None) for pair in zip(described, parts)]
-        encoders = [numbered(distinct, record.get("encoder"), "encoder") for record in records]
-        for table, encoder in zip(tables, encoders):
-            if encoder is not None:
-                require_room(table, encoder)
-
-        def tensor(table: Table, name: str) -> Array:
-            return (
-                file.read(name, home, sparse=starts_at_zero(table))
-                if mmap_mode is None
-                else file.map(name, mmap_mode)
-            )
-
-        stores = []
-        for table, optimizer, names, packed, encoder in zip(tables, optimizers, states, packings, encoders):
-            weights, state = (
-                tensor(table, weight_name(table.name)),
-                {key: tensor(table, names[key]) for key in names},
-            )
-            stores.append(Store(table, weights, optimizer, state, packed, encoder=encoder))
-    return Contents(by_name(stores), pooled, settings, step, {name: step - lag for name, lag in lags.items()})
+        contents = from_json(record, classes, read_encoders(file, record, mapped))
+        names = [_required_tensors(file, store) for store in contents.stores.values()]
+        if stray := file.entries.keys() - extra_names(file, record).union(*names):
+            raise ValueError(f"the tensors {sorted(stray)} belong to no table")
+        contents.arrays = kept_arrays(file, mapped)
+        return contents.with_stores(
+            _filled(file, store, own, device, mmap_mode)
+            for store, own in zip(contents.stores.values(), names)
+        )
 
 
-def read_arrays(path: FilePath) -> dict[str, np.ndarray]:
+def read_user_arrays(path: FilePath) -> dict[str, Any]:
     with open_tensors(path, _FORMAT, _VERSION) as file:
-        return {name: file.read(stored) for name, stored in file.namespace(_ARRAYS).items()}
+        return read_arrays(file)

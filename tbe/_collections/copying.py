@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, Self
 
-from jagged._arguments import ArrayLike
+from jagged._ids.id_map import ADMITTING
 from jagged._storage.files import FilePath
 from jagged.backend.devices import CPU, Device, follows_data, get_device
 from jagged.pickling import PickledByName
-from tbe._checkpoint.collection import save
+from tbe._checkpoint.arrays import UserArrays, array_tensors
+from tbe._checkpoint.collection import write
+from tbe._checkpoint.contents import to_json
 from tbe._collections import display
 from tbe._collections.base import Tables
 from tbe._tables.initial import without_spent_init
@@ -52,12 +54,26 @@ class Copyable(Tables, PickledByName):
         return self if target is self._device else self._copy(target)
 
     @follows_data
-    def save(self, path: FilePath, *, arrays: Mapping[str, ArrayLike] | None = None) -> None:
+    def save(self, path: FilePath, *, arrays: UserArrays | None = None) -> None:
         """Write one safetensors file for `tbe.load`. A file at `path` is replaced whole, or not at all.
 
-        It holds the tables, their state and encoders, and your own `arrays`, for `tbe.load_arrays`.
+        It holds the tables, their state and encoders, and your own `arrays` for `tbe.load_arrays`: arrays,
+        `JaggedTensor`s and a dense optimizer's `State`. By default they are those of the file that this
+        collection came from, if any.
         """
-        self._read(lambda contents: save(contents, path, arrays))
+        given = None if arrays is None else array_tensors(arrays)
+
+        def save_contents(contents: Contents) -> None:
+            if given is not None:
+                contents = dataclasses.replace(contents, arrays=given)
+            record, extras = to_json(contents)
+            admissions.close()
+            write(path, contents, record, extras)
+
+        # Until the IdMaps are read, no id may lose its row, or the new owner would be saved with old values.
+        with self._lock, contextlib.ExitStack() as admissions:
+            admissions.enter_context(ADMITTING)
+            self._read(save_contents)
 
     @follows_data
     def __copy__(self) -> Self:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import Literal
-
-import numpy as np
+from typing import Any, Literal
 
 from jagged._storage.files import FilePath
 from jagged.backend.devices import CPU, get_device
 from optim import Optimizer
-from tbe._checkpoint.collection import read, read_arrays
+from tbe._checkpoint.collection import read, read_user_arrays
 from tbe._checkpoint.folder import load_whole
 from tbe._checkpoint.optimizers import checked_classes
 from tbe._collections.quantized import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection
@@ -66,6 +64,9 @@ def load(
     return cls._around(contents, home)
 
 
-def load_arrays(path: FilePath) -> dict[str, np.ndarray]:
-    """The `arrays` that were given to `save`, on the host and verified. No table is read."""
-    return read_arrays(path)
+def load_arrays(path: FilePath) -> dict[str, Any]:
+    """The `arrays` that were given to `save`, on the host and verified. No table is read.
+
+    A `JaggedTensor` or an optimizer's `State` comes back as one, and all else as NumPy arrays.
+    """
+    return read_user_arrays(path)
