@@ -16,6 +16,7 @@ from jagged._ids.hasher import Hasher
 from jagged._ids.id_map import IdMap
 from jagged._ids.vocabulary import Vocabulary
 from jagged._models.history import History
+from jagged._models.metrics import ranking_metrics
 from jagged._models.sampler import NegativeSampler
 from jagged._models.top_k import top_k
 from jagged._ops.bucketize import Bucketized, block_bucketize
@@ -62,6 +63,7 @@ __all__ = [
     "keyed_jagged_index_select_backward",
     "offsets_from_lengths",
     "positions_in_bag",
+    "ranking_metrics",
     "segment_dot",
     "segment_repeat",
     "segment_softmax",

@@ -232,24 +232,50 @@ def distinct_negatives_probability(
     return chance
 
 
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    """Each row divided by its length. A row of zeros stays."""
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return vectors / np.where(lengths == 0, 1, lengths)
+
+
 def top_k(
     queries: np.ndarray,
     items: np.ndarray,
     k: int,
     bias: np.ndarray | None = None,
     exclude: Bags | None = None,
+    allow: np.ndarray | None = None,
+    among: Bags | None = None,
+    metric: str = "dot",
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Scores in float64 and ids, best first. NaN comes first, and ties go to the lower id."""
-    bias = np.zeros(len(items)) if bias is None else bias
-    scores, ids = np.full((len(queries), k), -np.inf), np.full((len(queries), k), -1)
-    for b, query in enumerate(queries.astype(np.float64)):
-        row = (items.astype(np.float64) * query).sum(axis=1) + bias
-        row[bias == -np.inf] = -np.inf
-        row[[] if exclude is None else exclude[b].tolist()] = -np.inf
-        ranked = [
-            *np.flatnonzero(np.isnan(row)),
-            *(i for i in np.argsort(-row, kind="stable") if row[i] > -np.inf),
-        ]
-        for rank, item in enumerate(ranked[:k]):
-            scores[b, rank], ids[b, rank] = row[item], item
+    """Scores in float64 and ids, best first. Ties go to the lower id, and NaN and -inf are left out."""
+    queries = queries.astype(np.float64)
+    items = items.astype(np.float64)
+    if metric == "cosine":
+        queries = _unit(queries)
+        items = _unit(items)
+    scores = np.full((len(queries), k), -np.inf)
+    ids = np.full((len(queries), k), -1)
+    for b, query in enumerate(queries):
+        row = (items * query).sum(axis=1) + (0 if bias is None else bias)
+        candidates = set(range(len(items)) if among is None else among[b])
+        candidates -= set([] if exclude is None else exclude[b])
+        candidates = {item for item in candidates if row[item] > -np.inf and (allow is None or allow[item])}
+        for rank, item in enumerate(sorted(candidates, key=lambda item: (-row[item], item))[:k]):
+            scores[b, rank] = row[item]
+            ids[b, rank] = item
     return scores, ids
+
+
+def ranking_metrics(ranked: Sequence[int], truth: Sequence[int]) -> dict[str, float]:
+    """The metrics of one query, which must have some truth. A repeat counts once, and -1 is no item."""
+    wanted = set(truth) - {-1}
+    hits = sorted(list(ranked).index(item) + 1 for item in wanted if item in ranked)  # ranks, from 1
+    ideal = range(1, min(len(ranked), len(wanted)) + 1)
+    return {
+        "recall": len(hits) / len(wanted),
+        "precision": len(hits) / len(ranked),
+        "ndcg": sum(1 / np.log2(rank + 1) for rank in hits) / sum(1 / np.log2(rank + 1) for rank in ideal),
+        "mrr": 1 / hits[0] if hits else 0.0,
+        "hit_rate": 1.0 if hits else 0.0,
+    }

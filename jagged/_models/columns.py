@@ -4,6 +4,7 @@ import numpy as np
 
 from jagged._arguments import ArrayLike, as_numbers
 from jagged._columns.column import Column, is_a
+from jagged._columns.frames import ColumnData
 from jagged._columns.sources import read_column
 
 
@@ -19,8 +20,9 @@ def missing_value(name: str, position: int | np.integer) -> ValueError:
 
 
 def _numbers(column: Column) -> np.ndarray:
-    if flat(column).present is not None:
-        raise missing_value(column.label, np.argmin(column.present))
+    present = flat(column).present
+    if present is not None:
+        raise missing_value(column.label, present.argmin())
     if not isinstance(column.values, np.ndarray):
         raise TypeError(f"{column.label} holds text; a Vocabulary turns strings into ids")
     return column.values
@@ -33,7 +35,7 @@ def number_column(data: ArrayLike, name: str) -> np.ndarray:
     return _numbers(read_column(name, data))
 
 
-def integer_column(data: ArrayLike, name: str) -> np.ndarray:
+def integer_column(data: ColumnData, name: str) -> np.ndarray:
     """The integers of any library's column, in the dtype that they have."""
     return _numbers(read_column(name, data).as_ids())
 

@@ -12,7 +12,7 @@ from jagged._ids.encoder import Encoder
 from jagged._ids.id_map import IdMap
 from jagged._ids.raw import RawIds
 from jagged._ids.vocabulary import Vocabulary
-from jagged._models.bags_of_ids import ids_and_offsets
+from jagged._models.bags_of_ids import read_bags, require_items
 from jagged._models.columns import integer_column, number_column, require_item_order
 from jagged._models.draws import Chances, Seen, chances_of, draw, drop_repeats, end_bags_below, weights_below
 from jagged._models.history import History
@@ -105,18 +105,19 @@ class NegativeSampler(Stream):
         self._id_map = items if isinstance(items, IdMap) else None
         self._history = seen if isinstance(seen, History) else None
         self._by_user = seen is not None
-        ids, offsets = ids_and_offsets(_bags(seen), "seen", self._rows.stop)
+        bags = read_bags(_bags(seen), "seen")
+        require_items(bags, "seen", self._rows.stop)
 
         # Bags keep only what could be drawn, so that a subtraction counts what is left for a user.
         self._tables: tuple[np.ndarray, ...] = ()
         self._positive = np.zeros(0, np.int64)  # the items with a chance, if there is a `p`
-        drawable = ids >= self._rows.start
+        drawable = bags.ids >= self._rows.start
         if p is not None:
             weights = _as_weights(p, self._rows.stop, self._rows.start)
             self._tables = tuple(chances_of(weights))
             self._positive = np.flatnonzero(weights)
-            drawable = weights[ids] > 0
-        self._seen, self._offsets = _as_sets(ids, offsets, drawable)
+            drawable = weights[bags.ids] > 0
+        self._seen, self._offsets = _as_sets(bags.ids, bags.offsets, drawable)
         self._highest_seen = int(self._seen.max(initial=-1))
         self._weight_below = weights_below(self._seen, self._offsets, self._chances)
         super().__init__(seed)

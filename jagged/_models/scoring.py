@@ -1,0 +1,201 @@
+"""The kernels that score rows, and append those that beat a query's bar to its buffer.
+
+With few queries, reading the rows is the work, so a thread scores each row as it is stored. With many,
+multiplying is the work. A block of rows is then decoded once, and a thread bounds a whole tile of scores in
+its registers; only the pairs that may beat a bar are scored. Both ways give the same bits.
+
+A row's number is its place in the table, or among all queries' candidates. Kernels get the rows of a block,
+whose first has the number `first`.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from jagged._models.bags_of_ids import IdBags, first_above
+from jagged._models.score_rows import TILES, Scoring, bound_tile, decode_row, element, score_row
+from jagged._models.selection import Buffers, append
+from jagged._ops.layout import span
+from jagged.backend.dtypes import Array
+from jagged.backend.kernels import ItemKernel, inline, item_kernel
+from jagged.backend.rows import RowShape, new_row, prefetch_row
+
+ROWS_PER_ITEM = {"cpu": 96, "cuda": 1}  # a CPU keeps them in its cache; a GPU wants many threads
+_ROWS_AHEAD = 8
+_BANNED = np.float32(-np.inf)
+_NO_BIAS = np.float32(0)
+
+
+class Block(NamedTuple):
+    """Rows in memory. An array that is empty stands for no bias, or for no mask."""
+
+    address: int
+    first: int
+    size: int
+    bias: Array
+    allow: Array
+
+
+class Queries(NamedTuple):
+    """Float32 queries in memory, and what they must not get."""
+
+    address: int
+    first: int  # among all queries of the call
+    size: int
+    excluded: IdBags  # as `sorted_pairs` gives them
+    pair_stride: int
+    padding: int  # a row that no query gets, or -1
+
+
+class Transposed(NamedTuple):
+    """The addresses that `bound_tile` reads, other than those of the rows."""
+
+    columns: int
+    stride: int
+    slacks: int
+    bars: int
+
+
+@inline
+def _bias_of(block: Block, i: int) -> np.float32:
+    """The bias of the block's row i. For a row that is not allowed it is -inf, which beats no bar."""
+    bias = block.bias[np.uint64(i)] if len(block.bias) else _NO_BIAS
+    return _BANNED if len(block.allow) and not block.allow[np.uint64(i)] else bias
+
+
+@inline
+def _offer(queries: Queries, buffers: Buffers, query: int, row: int, score: float, number: int) -> None:
+    pairs = queries.excluded.ids
+    if len(pairs):
+        pair = (queries.first + query) * queries.pair_stride + row
+        start, end = span(queries.excluded.offsets, queries.first + query, len(pairs))
+        place = first_above(pairs, start, end, pair, 0)
+        if place > start and pairs[place - 1] == pair:
+            return
+    if row != queries.padding:
+        append(buffers, query, score, number)
+
+
+@functools.cache
+def stored_rows_kernel(scoring: Scoring) -> ItemKernel:
+    score_of = score_row(scoring, scoring.stored)
+    row_bytes = scoring.stored.row_bytes(scoring.dim)
+    query_bytes = 4 * scoring.padded_dim
+    run = ROWS_PER_ITEM[scoring.device]
+
+    @item_kernel
+    def score_stored_rows(
+        item: int, lane: int, lanes: int, block: Block, queries: Queries, buffers: Buffers
+    ) -> None:
+        """An item is a run of rows for one query."""
+        query = item % queries.size
+        first = item // queries.size * run
+        query_at = queries.address + query * query_bytes
+        bar = buffers.bars[query]
+        for i in range(first, min(first + run, block.size)):
+            score = score_of(query_at, block.address + i * row_bytes, _bias_of(block, i))
+            if score > bar:  # which NaN never is
+                _offer(queries, buffers, query, block.first + i, score, block.first + i)
+
+    return score_stored_rows
+
+
+@functools.cache
+def decode_kernel(scoring: Scoring) -> ItemKernel:
+    decode = decode_row(scoring)
+    row_bytes = scoring.stored.row_bytes(scoring.dim)
+    float_bytes = 4 * scoring.padded_dim
+
+    @item_kernel
+    def decode_rows(i: int, lane: int, lanes: int, block: Block, decoded: int, facts: int) -> None:
+        decode(block.address + i * row_bytes, decoded + i * float_bytes, facts + 12 * i, _bias_of(block, i))
+
+    return decode_rows
+
+
+@functools.cache
+def tiles_kernel(scoring: Scoring) -> ItemKernel:
+    tile = TILES[scoring.device]
+    tile_rows = tile.rows
+    tile_queries = tile.queries
+    run = max(ROWS_PER_ITEM[scoring.device], tile_rows)
+    row_bytes = 4 * scoring.padded_dim
+    new_hopes = new_row(RowShape(tile_queries, tile.width, 1, tile.vectors))
+    bound = bound_tile(scoring)
+    score_of = score_row(scoring, scoring.floats)
+    element_of = element()
+
+    @item_kernel
+    def score_tiles(
+        item: int,
+        lane: int,
+        lanes: int,
+        block: Block,
+        facts: int,
+        queries: Queries,
+        transposed: Transposed,
+        buffers: Buffers,
+    ) -> None:
+        """An item is a run of decoded rows for the queries of one tile."""
+        groups = (queries.size + tile_queries - 1) // tile_queries
+        first_query = item % groups * tile_queries
+        first_row = item // groups * run
+        shift = 4 * first_query
+        hopes = new_hopes()
+        for first in range(first_row, min(first_row + run, block.size), tile_rows):
+            if not bound(
+                hopes,
+                block.address + first * row_bytes,
+                facts + 12 * first,
+                transposed.columns + shift,
+                transposed.stride,
+                transposed.slacks + shift,
+                transposed.bars + shift,
+            ):
+                continue
+            for query in range(first_query, min(first_query + tile_queries, queries.size)):
+                bits = int(element_of(hopes, query - first_query))
+                i = first
+                while bits and i < block.size:
+                    if bits & 1:
+                        query_at = queries.address + query * row_bytes
+                        score = score_of(query_at, block.address + i * row_bytes, _bias_of(block, i))
+                        if score > buffers.bars[query]:
+                            _offer(queries, buffers, query, block.first + i, score, block.first + i)
+                    bits >>= 1
+                    i += 1
+
+    return score_tiles
+
+
+@functools.cache
+def candidates_kernel(scoring: Scoring) -> ItemKernel:
+    score_of = score_row(scoring, scoring.stored)
+    row_bytes = scoring.stored.row_bytes(scoring.dim)
+    query_bytes = 4 * scoring.padded_dim
+    prefetch = prefetch_row(row_bytes)
+
+    @item_kernel
+    def score_candidates(
+        i: int,
+        lane: int,
+        lanes: int,
+        block: Block,
+        places: Array,
+        pairs: Array,
+        queries: Queries,
+        buffers: Buffers,
+    ) -> None:
+        """An item is a candidate: one of the sorted `pairs`. Its row lies at `places[i]` in the block."""
+        prefetch(block.address + int(places[min(i + _ROWS_AHEAD, block.size - 1)]) * row_bytes)
+        number = block.first + i
+        pair = int(pairs[number])
+        query = pair // queries.pair_stride
+        if (number == 0 or pairs[number - 1] != pair) and 0 <= query < queries.size:
+            row_at = block.address + int(places[i]) * row_bytes
+            score = score_of(queries.address + query * query_bytes, row_at, _bias_of(block, i))
+            if score > _BANNED:
+                _offer(queries, buffers, query, pair - query * queries.pair_stride, score, number)
+
+    return score_candidates
