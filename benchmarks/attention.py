@@ -62,7 +62,7 @@ class Padded:
         for (rows, is_real, _), tensors in zip(self.groups, self(0), strict=True):
             for array, tensor in zip(ours, tensors, strict=True):
                 theirs = tensor.detach().transpose(1, 2).numpy()[is_real]
-                np.testing.assert_allclose(array[rows[is_real]], theirs, atol=1e-5 * np.abs(theirs).max())
+                np.testing.assert_allclose(array[rows[is_real]], theirs, atol=1e-5 * np.abs(array).max())
 
 
 def unpadded(inputs: list[np.ndarray], lengths: np.ndarray, activation: str) -> Callable[[int], list]:

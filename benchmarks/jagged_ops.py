@@ -1,9 +1,10 @@
-"""Index select, permute and padding on `multihot` batches, beside FBGEMM and a plain copy.
+"""Cutting batches from a large data set; then index select, permute and padding on `multihot` batches.
 
 python -m benchmarks.jagged_ops [--quick]
 """
 
 import dataclasses
+import itertools
 import sys
 import tracemalloc
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import fbgemm_gpu  # noqa: F401  (registers the operators)
 import numpy as np
+import scipy.sparse
 import torch
 
 import jagged
@@ -18,6 +20,9 @@ from benchmarks.timing import markdown, milliseconds, race
 from benchmarks.workloads import BATCHES, WORKLOADS, Workload
 
 PADDED_LENGTH = 32  # cuts about one bag in 200
+SELECTED = 2048
+# The keys, the samples and the mean length. Every data set is far larger than the cache.
+DATA_SETS = [(1, 8_000_000, 8), (8, 1_000_000, 10), (26, 1_000_000, 2)]
 fbgemm = torch.ops.fbgemm
 
 
@@ -30,7 +35,9 @@ class Case(NamedTuple):
 
 def cases(workload: Workload, dtype: type) -> dict[str, Case]:
     """FBGEMM gets its permutations ready made, and the sizes of its results."""
-    rng, keys, size = np.random.default_rng(0), len(workload.keys), workload.batch
+    rng = np.random.default_rng(0)
+    keys = len(workload.keys)
+    size = workload.batch
     batches = workload.jagged(
         [(ids.astype(dtype), offsets.astype(dtype)) for ids, offsets in workload.batches()]
     )
@@ -85,12 +92,49 @@ def peak_bytes(case: Case) -> int:
     return peak
 
 
+def cut_batches(keys: int, samples: int, mean: int, rounds: int) -> list[str]:
+    """A row of the table. Every call takes new random samples, so that no bag is in the cache."""
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, 2 * mean + 1, keys * samples, np.int32)
+    ids = rng.integers(0, 1 << 20, lengths.sum(), np.int32)
+    data = jagged.KeyedJaggedTensor([f"key{k}" for k in range(keys)], ids, lengths=lengths)
+    # SciPy has to copy an entry with each id, so the entries are as small as they can be.
+    matrix = scipy.sparse.csr_array((np.ones(len(ids), bool), ids, data.offsets().copy()))
+    tensors = (torch.from_numpy(lengths), torch.from_numpy(ids))
+    first_bags = samples * np.arange(keys, dtype=np.int32)[:, None]
+
+    def ours(indices: np.ndarray) -> np.ndarray:
+        return data.index_select(indices).values()
+
+    def with_fbgemm(indices: np.ndarray) -> np.ndarray:
+        """It takes lengths and not offsets, so it sums all the data set's lengths in every call."""
+        bags = torch.from_numpy((first_bags + indices).ravel())
+        return fbgemm.permute_1D_sparse_data(bags, *tensors)[1].numpy()
+
+    def with_scipy(indices: np.ndarray) -> np.ndarray:
+        return matrix[(first_bags + indices).ravel()].indices
+
+    draws = rng.integers(0, samples, (1000, SELECTED), np.int32)
+    np.testing.assert_array_equal(with_fbgemm(draws[0]), ours(draws[0]))
+    np.testing.assert_array_equal(with_scipy(draws[0]), ours(draws[0]))
+    fresh = itertools.cycle(draws)
+    calls = {f.__name__: lambda _, f=f: f(next(fresh)) for f in (ours, with_fbgemm, with_scipy)}
+    seconds = list(race(calls, rounds).values())
+    name = f"{keys} x {samples:,}, mean length {mean}"
+    return [name, *map(milliseconds, seconds), f"{min(seconds[1:]) / seconds[0]:.1f}x"]
+
+
 def main() -> None:
     quick = "--quick" in sys.argv
-    workload, rounds = WORKLOADS["multihot"], 1 if quick else 9
+    workload = WORKLOADS["multihot"]
+    rounds = 1 if quick else 9
     if quick:
         workload = dataclasses.replace(workload, rows=[1000] * 8, batch=64)
     torch.set_num_threads(jagged.get_num_threads())
+
+    rows = [cut_batches(keys, 5000 if quick else samples, mean, rounds) for keys, samples, mean in DATA_SETS]
+    header = [f"{SELECTED:,} random samples of keys x samples", "jagged", "FBGEMM", "SciPy", "Speed-up"]
+    print(markdown(header, rows), end="\n\n")
 
     rows = []
     for dtype in (np.int32, np.int64):

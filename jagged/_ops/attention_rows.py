@@ -9,8 +9,8 @@ so there are no atomic additions, and every sum has a fixed order:
 
 `@item_kernel` stands for `@njit` on the CPU and `@cuda.jit` on a GPU. An item is one head of one row, and not
 a bag, since one long bag can be most of the work. On a GPU a small group of lanes owns an item, and each
-lane keeps up to 32 of its columns in registers. The groups of a warp, and the warps of a block, own consecutive
-rows. They walk in step, so one load of a key serves them all. On the CPU one thread owns the item.
+lane keeps up to 32 of its columns in registers. The groups of a warp, and the warps of a block, own
+consecutive rows. They walk in step, so one load of a key serves them all. On the CPU a thread owns an item.
 """
 
 from __future__ import annotations

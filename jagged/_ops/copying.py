@@ -28,7 +28,6 @@ AHEAD = 24  # the CPU prefetches this many bags ahead, which gives memory the ti
 MISS_BYTES = 128  # a core could stream about this much in the time of one prefetched cache miss
 
 _WORDS = {size: np.dtype(f"i{min(size, 8)}") for size in (1, 2, 4, 8, 16)}
-_MOST_LINES = 6  # that are prefetched of a run; the hardware follows a longer one by itself
 _CACHED_BYTES = 512 << 10  # what a core's own cache can be trusted to hold
 
 
@@ -109,7 +108,10 @@ def _copy_runs_on_cpu(
     runs_per_item: int,
     reach: int,
 ) -> None:
-    """The same copy in bytes. It prefetches the first `reach` bytes of each run."""
+    """The same copy in bytes. It prefetches each run's first byte, and the one `reach` bytes on.
+
+    The hardware follows a longer run by itself, and a short loop lets it wait for more runs at once.
+    """
     first_run = item * runs_per_item
     end_run = min(first_run + runs_per_item, len(starts))
     target = out[offsets[first_run] * width : offsets[end_run] * width]
@@ -117,13 +119,13 @@ def _copy_runs_on_cpu(
     for run in range(first_run, end_run):
         # Unsigned indices spare Numba's check for negative ones.
         ahead = starts[np.uint64(min(run + AHEAD, len(starts) - 1))] * width
-        for line in range(_MOST_LINES):
-            if line * CACHE_LINE < reach + CACHE_LINE - 1:
-                prefetch(source, ahead + min(line * CACHE_LINE, reach - 1))
+        prefetch(source, ahead)
+        prefetch(source, ahead + reach)
         start = starts[np.uint64(run)] * width
         first = offsets[np.uint64(run)] * width
         size = offsets[np.uint64(run + 1)] * width - first
-        if min(start, first, size) >= 0 and size <= min(len(out) - first, len(source) - start):
+        none_is_negative = (start | first | size) >= 0
+        if none_is_negative and size <= min(len(out) - first, len(source) - start):
             copy_bytes(out, first, source, start, size)
 
 
@@ -139,7 +141,7 @@ def copy_runs_on_cpu(
     if not out.size:
         return out
     mean_bytes = out.nbytes / len(starts)
-    reach = math.ceil(1.5 * mean_bytes)
+    reach = min(int(mean_bytes) - 1, CACHE_LINE)
     runs_per_item = math.ceil(ITEM_BYTES / mean_bytes)
     work = 2 * out.nbytes
     if source.nbytes > 4 * out.nbytes:  # the runs are scattered, so each one misses the cache

@@ -1,5 +1,7 @@
 """The functions over bare arrays, against the reference."""
 
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -47,6 +49,30 @@ def test_keyed_index_select_and_its_gradient(device, seed, keys, stride, count, 
     sums = reference.index_select_backward(reference.to_bags(grad, new_lengths), bags, indices, stride)
     assert (back.dtype, back.shape) == (np.float32, values.shape)
     np.testing.assert_allclose(host(back), reference.from_bags(sums)[0], rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_cutting_a_batch_from_a_large_data_set(threads, dtype):
+    rng = np.random.default_rng(0)
+    keys = 3
+    samples = 200_000
+    values, lengths = random_bags(rng, keys * samples, dtype=dtype)
+    offsets = np.concatenate([[0], lengths.cumsum()]).astype(dtype)
+    indices = np.concatenate([rng.integers(0, samples, 1100), [0, samples - 1]]).astype(dtype)
+    bags = (samples * np.arange(keys)[:, None] + indices).ravel()
+    expected = np.concatenate([values[offsets[bag] : offsets[bag + 1]] for bag in bags])
+    for count in (1, 3):
+        threads(count)
+        same(jagged.keyed_jagged_index_select(values, None, offsets, indices, samples)[0], expected)
+
+    tracemalloc.start()
+    jagged.keyed_jagged_index_select(values, None, offsets, indices, samples)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < samples
+    for index in (-1, samples):
+        with pytest.raises(IndexError, match=rf"indices\[1\] is {index}, outside"):
+            jagged.keyed_jagged_index_select(values, None, offsets, np.array([0, index], dtype), samples)
 
 
 def test_jagged_index_select(device):
@@ -279,6 +305,15 @@ def test_padding_on_the_left_mirrors_padding_on_the_right(device, seed, count, l
     expected = reference.dense_to_jagged(dense[::-1, ::-1], lengths[::-1])[::-1]
     same(jagged.dense_to_jagged(on(device, dense), offsets, side="left"), expected)
     same(jagged.jagged_to_padded_dense_backward(on(device, dense), offsets, side="left"), expected)
+
+
+@pytest.mark.parametrize("n", [0, 2, 2**40])
+def test_dropping_from_either_end(device, n):
+    values, lengths = random_bags(np.random.default_rng(0), 6)
+    bags = reference.to_bags(values, lengths)
+    tensor = jagged.JaggedTensor(on(device, values), lengths=on(device, lengths, np.int32))
+    assert tensor.drop_first(n).to_lists() == [bag[n:].tolist() for bag in bags]
+    assert tensor.drop_last(n).to_lists() == [bag[::-1][n:][::-1].tolist() for bag in bags]
 
 
 def test_side_is_left_or_right():
