@@ -30,10 +30,13 @@ def versus(case: str, peer: str, ours: float, theirs: float, unit: str) -> list[
 def lookups(text: bool, size: int = 2_000_000, count: int = 100_000) -> list[str]:
     """Uniform ids, a tenth of them unknown. pandas gets its own strings, already Python objects."""
     ids = rng.integers(0, 2**40 if text else 2**63, size + size // 9)
-    known, queries = pd.unique(ids[:size]), [rng.choice(ids, count) for _ in range(BATCHES)]
+    known = pd.unique(ids[:size])
+    queries = [rng.choice(ids, count) for _ in range(BATCHES)]
     if text:
-        known, queries = as_text(known), [as_text(query) for query in queries]
-    vocabulary, index = Vocabulary(known), pd.Index(np.asarray(known), dtype=object if text else None)
+        known = as_text(known)
+        queries = [as_text(query) for query in queries]
+    vocabulary = Vocabulary(known)
+    index = pd.Index(np.asarray(known), dtype=object if text else None)
     theirs = [pd.Index(np.asarray(query), dtype=index.dtype) for query in queries]
     np.testing.assert_array_equal(vocabulary(queries[0]), index.get_indexer(theirs[0]) + 1)
     calls = {"ours": lambda b: vocabulary(queries[b]), "theirs": lambda b: index.get_indexer(theirs[b])}
@@ -56,13 +59,14 @@ def admission(evict: str, interval: int, num_rows: int = 1_000_000, size: int = 
 
     policy = {"lru": mc_modules.LRU_EvictionPolicy, "lfu": mc_modules.LFU_EvictionPolicy}[evict]()
     module = mc_modules.MCHManagedCollisionModule(num_rows, torch.device("cpu"), policy, interval)
-    id_map, lengths = IdMap(num_rows, evict=evict), torch.ones(size, dtype=torch.int64)
+    id_map = IdMap(num_rows, evict=evict)
 
     def theirs(ids: np.ndarray) -> np.ndarray:
-        batch = JaggedTensor(values=torch.from_numpy(ids), lengths=lengths.new_ones(len(ids)))
+        batch = JaggedTensor(values=torch.from_numpy(ids), lengths=torch.ones(len(ids), dtype=torch.int64))
         return module({"f": batch})["f"].values().numpy()
 
-    filling, times = rng.integers(0, 2**62, (interval, num_rows // interval)), []
+    filling = rng.integers(0, 2**62, (interval, num_rows // interval))
+    times = []
     batches = stream(num_rows, 3 * max(interval, 3), size).reshape(3, -1, size)
     for call in (lambda ids: id_map.admit(ids)[0], theirs):
         for ids in filling:
@@ -82,13 +86,13 @@ def admission(evict: str, interval: int, num_rows: int = 1_000_000, size: int = 
 
 def request() -> list[str]:
     """One sample of three single ids and a history of 20, from raw text to pooled rows."""
-    words, sizes = (
-        as_text(np.arange(10**9, 10**9 + 100_000)),
-        {"user": 1, "item": 1, "shop": 1, "history": 20},
-    )
-    vocabulary, names = Vocabulary(words), np.asarray(words)
+    words = as_text(np.arange(10**9, 10**9 + 100_000))
+    sizes = {"user": 1, "item": 1, "shop": 1, "history": 20}
+    vocabulary = Vocabulary(words)
+    names = np.asarray(words)
     rows = {word: row for row, word in enumerate(words.to_pylist(), 1)}
-    tables, keys = [Table(key, len(vocabulary), 32) for key in sizes], list(sizes)
+    keys = list(sizes)
+    tables = [Table(key, len(vocabulary), 32) for key in keys]
     bags = EmbeddingBagCollection(tables, encoders=dict.fromkeys(keys, vocabulary))
     requests = [{key: [rng.choice(names, n).tolist()] for key, n in sizes.items()} for _ in range(BATCHES)]
 
@@ -141,7 +145,9 @@ def exact_hits(batches: np.ndarray, num_rows: int, evict: str) -> int:
 
 
 def hit_rate(evict: str, exponent: float, num_rows: int = 2000) -> list[str]:
-    batches, id_map, hits = stream(num_rows, 1500, 256, exponent), IdMap(num_rows, evict=evict), 0
+    batches = stream(num_rows, 1500, 256, exponent)
+    id_map = IdMap(num_rows, evict=evict)
+    hits = 0
     for ids in batches:
         hits += np.count_nonzero(id_map(ids))
         id_map.admit(ids)
@@ -171,7 +177,8 @@ def id_map_growth(num_rows: int = 50_000) -> list[str]:
     feed(IdMap(9, min_count=2), range(2))
     tracemalloc.start()
     id_map = IdMap(num_rows, min_count=2)
-    early, late = feed(id_map, range(40)), feed(id_map, range(40, 400))
+    early = feed(id_map, range(40))
+    late = feed(id_map, range(40, 400))
     tracemalloc.stop()
     case = f"`IdMap({num_rows}, min_count=2)` after 200,000 new text ids, and after 2 million"
     return [case, f"{early / 2**20:.1f} MiB, {late / 2**20:.1f} MiB"]
@@ -180,6 +187,7 @@ def id_map_growth(num_rows: int = 50_000) -> list[str]:
 def main() -> None:
     admissions = [admission(evict, interval) for evict in ("lru", "lfu") for interval in (1, 10)]
     admissions.append(admission("lfu", 1, 100_000, 4096))
+    admissions.append(admission("lru", 1, 300_000, 80_000))
     speeds = [lookups(False), lookups(True), *admissions, request(), checksums()]
     hit_rates = [hit_rate(evict, exponent) for evict in ("lru", "lfu") for exponent in (0.8, 1.1)]
     memory = [*map(vocabulary_peak, (8, 36, 200)), id_map_growth()]

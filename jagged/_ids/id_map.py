@@ -254,6 +254,8 @@ class Admission:
         self._map = id_map
         self._calls = id_map._calls
         self.seen = id_map._index.find(ids)  # the row of each id
+
+        # The distinct ids that have no row, and how often each has been seen.
         missed = np.flatnonzero(self.seen == 0)
         copies = count_copies(ids[missed])
         firsts = np.flatnonzero(copies.counts > 0)
@@ -267,12 +269,13 @@ class Admission:
             waited_at, earlier = waiting.find(keys)
             counts = np.minimum(np.add(counts, earlier, dtype=np.int64), id_map._min_count)
 
+        # Those seen often enough get rows in order of appearance, as long as rows can be had.
         due = np.flatnonzero(counts >= id_map._min_count)
         free, self._evicted = id_map._free_and_evicted(len(due), [self.seen, *spared])
         self.new_rows = np.append(free, self._evicted)
         self._turned_away = len(due) - len(self.new_rows)
         admitted = due[: len(self.new_rows)]
-        given = np.zeros(len(missed), np.int64)
+        given = np.zeros(len(missed), np.int64)  # the new row, at each id's first copy
         given[firsts[admitted]] = self.new_rows
         self.seen[missed] = given.take(copies.first_copy)
         self.newcomers = take(unknown, admitted)

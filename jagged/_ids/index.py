@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -39,11 +38,11 @@ def _count_keys(keys: np.ndarray) -> tuple[np.ndarray, Copies]:
 
 def count_copies(ids: Ids) -> Copies:
     """Compare keys. If two different strings turn out to share one, start again with another salt."""
-    for salt in itertools.count():
+    for salt in range(16):
         copies = _count_keys(keys_of(ids, salt))[1]
         if not isinstance(ids, Strings) or kernels.are_copies(as_text(ids), copies.first_copy):
-            break
-    return copies
+            return copies
+    raise ValueError("the column is damaged: its offsets do not match its strings")
 
 
 class Index:

@@ -21,14 +21,14 @@ _AHEAD = 16  # ids between a prefetch and its use
 
 
 @inline
-def _tag_and_home(key: int, num_slots: int) -> tuple[int, int]:
+def _tag_and_home(key: int | np.integer, num_slots: int) -> tuple[np.int64, int]:
     """A key's tag, and the slot at which its probe starts."""
     tag = np.int64(mix(np.uint64(key)) >> np.uint64(33))
-    return tag, (tag * num_slots) >> 31
+    return tag, (tag * num_slots) >> 31  # type: ignore[return-value]
 
 
 @inline
-def _candidate(slots: ndarray, tag: int, probes: int, num_ids: int) -> tuple[int, int]:
+def _candidate(slots: ndarray, tag: np.int64, probes: int, num_ids: int) -> tuple[int, int]:
     """The next row that has this tag, or 0, after `probes` slots of its probe; and the new count of those."""
     slot = ((tag * len(slots)) >> 31) + probes
     while probes < len(slots):
@@ -41,7 +41,7 @@ def _candidate(slots: ndarray, tag: int, probes: int, num_ids: int) -> tuple[int
 
 
 @inline
-def _spells(text: Text, index: int, data: ndarray, start: int, end: int) -> bool:
+def _spells(text: Text, index: int | np.int64, data: ndarray, start: int, end: int) -> bool:
     """Whether string `index` of `text` is `data[start:end]`."""
     our_data, starts, ends = text
     our_start = starts[index]
@@ -58,6 +58,7 @@ def _spells(text: Text, index: int, data: ndarray, start: int, end: int) -> bool
 
 @cpu_kernel
 def find_short_integers(slots: ndarray, known: ndarray, ids: ndarray, rows: ndarray) -> None:
+    """The row of each id, or 0. This is the plain form of every lookup below."""
     for index in range(len(rows)):
         tag = _tag_and_home(ids[index], len(slots))[0]
         row, probes = _candidate(slots, tag, 0, len(known))
@@ -83,7 +84,7 @@ def find_short_text(slots: ndarray, known: Text, data: ndarray, rows: ndarray) -
 def find_integers(
     thread: int, threads: int, claims: ndarray, slots: ndarray, known: ndarray, ids: ndarray, rows: ndarray
 ) -> None:
-    """The same for many ids, in passes over a group. Each pass asks the cache for what the next one reads."""
+    """Look up many ids in passes over a group. Each pass asks the cache for what the next one reads."""
     while claims[0] * GROUP < len(rows):
         group = claim_group(claims, len(rows))
         for index in group:

@@ -61,7 +61,9 @@ def _passes_spot_check(index: Index) -> bool:
     count = len(index.ids)
     rows = np.linspace(1, count, min(count, SAMPLE)).round().astype(np.int64)
     # Half of all slots are taken, so a sound index ends in 64 free ones once in 10^14 times.
-    return not count or (index.slots[-64:].any() and np.array_equal(index.find(index.ids[rows - 1]), rows))
+    if count and not index.slots[-64:].any():
+        return False
+    return np.array_equal(index.find(index.ids[rows - 1]), rows)
 
 
 def restore_index(kind: object, read: Read, has_slots: bool) -> Index:
