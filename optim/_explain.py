@@ -23,7 +23,7 @@ from optim._compiler.tracing import Numbers, trace
 from optim._losses.kernel import loss_kernel
 from optim._losses.tracing import Loss, trace_loss, with_gradient
 from optim._optimizer import Optimizer
-from optim._step import _kernel as step_kernel
+from optim._step import step_kernel
 
 # How an operation is printed, where that is not as a call of its name.
 _SYNTAX = {

@@ -128,11 +128,19 @@ class Optimizer(PickledByName, metaclass=_OptimizerType):
         return _standalone.init(self, params)
 
     @follows_data
-    def apply(self, params: Params, state: State, grads: Gradient | Mapping[str, Gradient]) -> None:
+    def apply(
+        self,
+        params: Params,
+        state: State,
+        grads: Gradient | Mapping[str, Gradient],
+        *,
+        check_finite: bool = True,
+    ) -> None:
         """One step of `params` and their `state`, in place. A row is an array's last axis.
 
         A gradient is shaped like its array, or is a `SparseGradient` of some rows of a 2-D one. For a
         dict of arrays, `grads` is a dict too; an array that it leaves out is not stepped.
+        With `check_finite`, a NaN or infinite gradient is a `ValueError` before any write. That reads a GPU.
 
         >>> import numpy as np, optim
         >>> params, optimizer = {"w": np.ones((2, 2), "f4"), "b": np.zeros(2, "f4")}, optim.SGD(lr=0.5)
@@ -140,7 +148,7 @@ class Optimizer(PickledByName, metaclass=_OptimizerType):
         >>> params["b"]
         array([-0.5, -1. ], dtype=float32)
         """
-        _standalone.apply(self, params, state, grads)
+        _standalone.apply(self, params, state, grads, check_finite)
 
 
 def settings_of(optimizer: Optimizer) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,64 +13,103 @@ from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, item_kernel
 from jagged.backend.runtime.device import Launch
 from optim._compiler import fusion
-from optim._compiler.fusion import RowStep
-from optim._compiler.tracing import Program, TracedRule
+from optim._compiler.fusion import RuleSpec
+from optim._compiler.tracing import Numbers, Program
+from optim._step import launch_with
 
 MAX_ELEMENTS = 1 << 18  # of all the arrays
-_DIM = 32
+PACKED_DIM = 32
 _ONE = np.float32(1)
+# What the kernel is told of each row: its table, its number there, and where its gradient starts.
+_TABLE, _ROW, _ELEMENT = range(3)
 
 
 @functools.cache
-def _kernel(how: RowStep, gradients: Dense) -> ItemKernel:
-    new_row, add_row = rows.new_row(how.shape), rows.add_row(how.shape, gradients)
-    load_step, step_row = fusion.load_step(how), fusion.step_row(how)
+def _kernel(spec: RuleSpec, gradient_format: Dense) -> ItemKernel:
+    new_row = rows.new_row(spec.shape)
+    add_row = rows.add_row(spec.shape, gradient_format)
+    load_row_and_state = fusion.load_row_and_state(spec)
+    apply_rule = fusion.apply_rule(spec)
 
     @item_kernel
     def step_packed_rows(
-        item: int, lane: int, lanes: int, places: Array, tables: Array, values: int, step: int,
-        numbers: tuple[np.float32, ...],
-    ) -> None:  # fmt: skip
-        table, row, element = tables[places[item, 0]], int(places[item, 1]), int(places[item, 2])
-        loaded, gradient = load_step(table, row), new_row()
-        add_row(gradient, values + 4 * element, _ONE)
-        step_row(gradient, loaded, table, row, step, numbers)
+        item: int,
+        lane: int,
+        lanes: int,
+        places: Array,
+        tables: Array,
+        gradients: int,
+        t: int,
+        numbers: Numbers,
+    ) -> None:
+        table = tables[places[item, _TABLE]]
+        row = int(places[item, _ROW])
+        loaded = load_row_and_state(table, row)
+        gradient = new_row()
+        add_row(gradient, gradients + 4 * int(places[item, _ELEMENT]), _ONE)
+        apply_rule(gradient, loaded, table, row, t, numbers)
 
     return step_packed_rows
 
 
-class Pack:
-    """Float32 arrays, each followed by its state, under a rule that treats all elements alike.
+class _Call(NamedTuple):
+    kernel: ItemKernel
+    lanes: int
+    places: Array
+    tables: Array
 
-    Whatever their shapes, one launch steps them in rows of `_DIM`, and one steps the elements left over.
+
+class Pack:
+    """Float32 arrays under a rule that treats all elements alike. Each comes in a list with its state.
+
+    Whatever their shapes, one launch steps them in rows of `PACKED_DIM`, and one steps what is left over.
     """
 
-    def __init__(self, device: Device, arrays: Sequence[Sequence[Array]], program: Program) -> None:
-        self.device, self.program, self._launches = device, program, []
-        for dim in (_DIM, 1):
-            parts: list[list[Array]] = []
-            places, start = [], 0  # a row's part, its number there, and where its gradient starts
-            for own in arrays:
-                size = own[0].size
-                low, high = (0, size - size % _DIM) if dim == _DIM else (size - size % _DIM, size)
-                if low < high:
-                    places += [
-                        (len(parts), *place) for place in enumerate(range(start + low, start + high, dim))
-                    ]
-                    parts.append([array.reshape(-1)[low:high].reshape(-1, dim) for array in own])
-                start += size
-            if parts:
-                state = [array for part in parts for array in part[1:]]
-                how = fusion.row_step(device, [part[0] for part in parts], state, False, program)
-                tables = [fusion.describe_table(device, part[0], part[1:]) for part in parts]
-                where = [device.put(np.array(table, np.int64)) for table in (places, tables)]
-                kernel = _kernel(how, Dense.on(device.name, "float32", 4))
-                self._launches.append((kernel, len(places), where, how.shape.lanes))
+    def __init__(self, device: Device, parameters: Sequence[Sequence[Array]], program: Program) -> None:
+        self.device = device
+        self.program = program
+        self._is_compiled = False
+        self._calls: list[_Call] = []
+        for dim in (PACKED_DIM, 1):
+            tables: list[list[Array]] = []
+            places = []
+            first_element = 0
+            for arrays in parameters:
+                size = arrays[0].size
+                in_whole_rows = size - size % PACKED_DIM
+                start = 0 if dim == PACKED_DIM else in_whole_rows
+                stop = in_whole_rows if dim == PACKED_DIM else size
+                if start < stop:
+                    elements = range(first_element + start, first_element + stop, dim)
+                    places += [(len(tables), row, element) for row, element in enumerate(elements)]
+                    tables.append([array.reshape(-1)[start:stop].reshape(-1, dim) for array in arrays])
+                first_element += size
+            if tables:
+                self._calls.append(self._describe(tables, places))
 
-    def prepare(self, rule: TracedRule, t: int, values: Array) -> list[Launch]:
-        """Compile a step. `values` is the float32 gradients end to end; the caller keeps it alive."""
-        arguments = self.device.address(values), t, rule.numbers
-        return [
-            self.device.prepare(kernel, count, *where, *arguments, lanes=lanes)
-            for kernel, count, where, lanes in self._launches
-        ]
+    def _describe(self, tables: list[list[Array]], places: list[tuple[int, int, int]]) -> _Call:
+        device = self.device
+        weights = [table[0] for table in tables]
+        state = [array for table in tables for array in table[1:]]
+        spec = fusion.rule_spec(device, weights, state, False, self.program)
+        described = [fusion.describe_table(device, table[0], table[1:]) for table in tables]
+        return _Call(
+            kernel=_kernel(spec, Dense.on(device.name, "float32", 4)),
+            lanes=spec.shape.lanes,
+            places=device.put(np.array(places, np.int64)),
+            tables=device.put(np.array(described, np.int64)),
+        )
+
+    def prepare(self, t: int, numbers: Numbers, gradients: Array) -> list[Launch]:
+        """Compile a step. `gradients` lie end to end, in float32."""
+        address = self.device.address(gradients)
+        launches = []
+        for kernel, lanes, places, tables in self._calls:
+            arguments = (kernel, len(places), places, tables, address, t, numbers)
+            if self._is_compiled:  # Preparing again would take as long as the kernel does.
+                launch: Launch = functools.partial(self.device.launch, *arguments, lanes=lanes)
+            else:
+                launch = self.device.prepare(*arguments, lanes=lanes)
+            launches.append(functools.partial(launch_with, launch, gradients))
+        self._is_compiled = True
+        return launches

@@ -1,5 +1,7 @@
 """The gradient of a few rows of a table."""
 
+from __future__ import annotations
+
 import numbers
 
 from jagged._arguments import ArrayLike, as_array
@@ -32,8 +34,10 @@ def _merge(
     item: int, lane: int, lanes: int, left: Array, right: Array, order: Array, starts: Array, out: Array
 ) -> None:
     """A run is a row of `left`, a row of `right`, or one of each. `order` counts on from one to the other."""
-    first, last = int(order[starts[item]]), int(order[starts[item + 1] - 1])
-    total, row = out[item], left[first] if first < len(left) else right[first - len(left)]
+    first = int(order[starts[item]])
+    last = int(order[starts[item + 1] - 1])
+    total = out[item]
+    row = left[first] if first < len(left) else right[first - len(left)]
     other = row if first == last else right[last - len(left)]
     for i in range((len(total) - lane + lanes - 1) // lanes):
         column = lane + i * lanes
@@ -66,7 +70,8 @@ class SparseGradient(PickledByName):
 
     @follows_data
     def __init__(self, rows: ArrayLike, values: ArrayLike) -> None:
-        sums, ids = as_array(values, "values"), as_array(rows, "rows")
+        sums = as_array(values, "values")
+        ids = as_array(rows, "rows")
         device = device_of(sums)
         ids = to_host(ids) if device is CPU else ids
         if ids.dtype.kind not in "iu" and ids.size:
@@ -78,19 +83,25 @@ class SparseGradient(PickledByName):
         home = device_of(ids)
         if home is CPU and ids.dtype.kind == "u" and ids.size and ids.max() >= 2**63:
             raise IndexError(f"row {ids.max()} is outside any table")
-        ids, sums = ids.astype(INT64), device.contiguous(sums, FLOAT32)
+        ids = ids.astype(INT64)
+        sums = device.contiguous(sums, FLOAT32)
         below: int | None = 0
         if len(ids) and (home is not CPU or (ids[1:] <= ids[:-1]).any()):
             ids, order, starts, below = _runs(home, ids)
-            repeats, sums = sums, device.xp.zeros((len(ids), sums.shape[1]), FLOAT32)
-            runs, lanes = (move(order, device), move(starts, device)), lanes_for(sums.shape[1])
-            device.launch(_sum_repeats, len(ids), repeats, *runs, sums, lanes=lanes, work=repeats.nbytes)
+            repeats = sums
+            sums = device.xp.zeros((len(ids), repeats.shape[1]), FLOAT32)
+            arguments = (repeats, move(order, device), move(starts, device), sums)
+            device.launch(
+                _sum_repeats, len(ids), *arguments, lanes=lanes_for(sums.shape[1]), work=repeats.nbytes
+            )
         elif len(ids):
             below = int(ids[-1]) + 1 if ids[0] >= 0 else None
         self._keep(move(ids, device), sums, below)
 
     def _keep(self, rows: Array, values: Array, below: int | None) -> None:
-        self._device, self._rows, self._values = device_of(values), rows, values
+        self._device = device_of(values)
+        self._rows = rows
+        self._values = values
         self._below = below  # all rows are in range(below), so `apply` need not wait for a GPU to check
         if self._device is CPU:
             rows.flags.writeable = False
@@ -106,7 +117,7 @@ class SparseGradient(PickledByName):
         return self._values
 
     @follows_data
-    def __add__(self, other: "SparseGradient | int") -> "SparseGradient":
+    def __add__(self, other: SparseGradient | int) -> SparseGradient:
         if isinstance(other, int) and other == 0:  # where the built-in sum starts
             return self
         if not isinstance(other, SparseGradient):
@@ -115,7 +126,8 @@ class SparseGradient(PickledByName):
             raise ValueError(
                 f"cannot add gradients of dims {self.values.shape[1]} and {other.values.shape[1]}"
             )
-        device, dim = common_device(left=self.values, right=other.values), self.values.shape[1]
+        device = common_device(left=self.values, right=other.values)
+        dim = self.values.shape[1]
         if not len(self.rows) + len(other.rows):
             return self * 1
         rows, order, starts, below = _runs(device, device.xp.concatenate([self.rows, other.rows]))
@@ -125,7 +137,7 @@ class SparseGradient(PickledByName):
         return trusted_gradient(rows, sums, below)
 
     @follows_data
-    def __mul__(self, factor: float) -> "SparseGradient":
+    def __mul__(self, factor: float) -> SparseGradient:
         if not isinstance(factor, numbers.Real):
             return NotImplemented
         return trusted_gradient(self._rows, self._values * float(factor), self._below)
@@ -140,10 +152,10 @@ class SparseGradient(PickledByName):
         device = get_device(state.get("device") or device_of(state["_values"]))
         SparseGradient.__init__(self, state["_rows"], move(state["_values"], device))
 
-    def __copy__(self) -> "SparseGradient":
+    def __copy__(self) -> SparseGradient:
         return trusted_gradient(self._rows, self._values, self._below)
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "SparseGradient":
+    def __deepcopy__(self, memo: dict[int, object]) -> SparseGradient:
         return self * 1
 
     def __repr__(self) -> str:
@@ -162,7 +174,8 @@ def check_fits(gradient: SparseGradient, weights: Array, name: str) -> None:
     if not isinstance(gradient, SparseGradient):
         raise TypeError(f"the gradient of {name} must be a SparseGradient, got {type(gradient).__name__}")
     common_device(weight=weights, gradient=gradient.values)
-    (count, dim), rows = weights.shape, gradient.rows
+    count, dim = weights.shape
+    rows = gradient.rows
     if gradient.values.shape != (len(rows), dim):
         raise ValueError(f"{name} has dim {dim}, but its gradient has shape {gradient.values.shape}")
     if len(rows) and (gradient._below is None or gradient._below > count):

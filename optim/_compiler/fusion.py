@@ -177,10 +177,3 @@ def _rounding_noise(m: Emitter, table: Pointer, row: Vector, t: Vector) -> Calla
         return ((x ^ (x >> 13)) * 0xC2B2_AE35) >> 16
 
     return noise
-
-
-RowStep = RuleSpec
-row_step = rule_spec
-step_row = apply_rule
-load_step = load_row_and_state
-prefetch_step = prefetch_row_and_state

@@ -1,5 +1,7 @@
 """The shapes of optimizer state."""
 
+from __future__ import annotations
+
 import enum
 import pkgutil
 import threading
@@ -40,7 +42,7 @@ class State(PickledByName, dict[str, Any]):
     _device: Device | None = None  # the CPU if the last step ran there, which saves searching for a GPU
 
     @property
-    def _lock(self) -> "threading.RLock":
+    def _lock(self) -> threading.RLock:
         """Steps take turns, and a fork waits for them."""
         return vars(self).get("_lock") or vars(self).setdefault("_lock", fork_safe_lock())
 

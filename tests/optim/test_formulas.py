@@ -59,9 +59,11 @@ def test_zero_rows_and_zero_gradients_give_no_nan(device, case):
     oracle.check(host(weight), {name: host(state[name]) for name in state})
 
 
-def test_a_nan_gradient_shows_in_its_row_alone(device, case):
+def test_an_unchecked_nan_gradient_shows_in_its_row_alone(device, case):
     optimizer, weight, g = case.optimizer(), on(device, start()), start()[:2]
     g[0, -1] = np.nan
-    optimizer.apply(weight, optimizer.init(weight), SparseGradient(on(device, [2, 3]), on(device, g)))
+    optimizer.apply(
+        weight, optimizer.init(weight), SparseGradient(on(device, [2, 3]), on(device, g)), check_finite=False
+    )
     assert np.isnan(host(weight)[2, -1])
     assert np.isfinite(np.delete(host(weight), 2, axis=0)).all()

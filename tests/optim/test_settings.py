@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 from dataclasses import InitVar, dataclass
 
@@ -152,6 +153,23 @@ def test_settings_may_be_held_in_any_way(optimizer):
             assert (other.lr, optimizer.lr) == (0.25, 0.5)
         with pytest.raises(AttributeError, match="rate"):
             other.rate = 0.25
+
+
+@pytest.mark.parametrize("kind", DEFAULTS)
+def test_help_shows_the_real_parameters(kind):
+    parameters = inspect.signature(kind).parameters
+    assert {name: parameter.default for name, parameter in parameters.items()} == {
+        "lr": 0.01,
+        **DEFAULTS[kind],
+    }
+    for function in (kind, kind.rule, kind.init, kind.apply):
+        assert len(str(inspect.signature(function))) < 200
+
+
+def test_help_shows_the_parameters_of_a_users_optimizer():
+    assert list(inspect.signature(Lion).parameters) == ["lr", "betas", "weight_decay"]
+    assert list(inspect.signature(Derived).parameters) == ["steps"]
+    assert not inspect.signature(Slotted).parameters and not inspect.signature(Attribute).parameters
 
 
 def test_a_new_default_that_a_dataclass_would_ignore_is_refused():

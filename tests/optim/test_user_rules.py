@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import scipy.special
 from numba.core import event
 from support import host, on
 
@@ -17,17 +18,21 @@ def normal(seed, dim):
     return np.random.default_rng(seed).standard_normal((2, dim), np.float32)
 
 
-def run(device, optimizer, w, g, steps=1):
+def run(device, optimizer, w, g, steps=1, **options):
     weight = on(device, w.copy())
     state = optimizer.init(weight)
     for _ in range(steps):
-        optimizer.apply(weight, state, SparseGradient(on(device, np.arange(len(g))), on(device, g)))
+        optimizer.apply(
+            weight, state, SparseGradient(on(device, np.arange(len(g))), on(device, g)), **options
+        )
     return host(weight), {name: host(state[name]) for name in state}
 
 
 class NumpyMath:
     sqrt, abs, sign, exp, log = np.sqrt, np.abs, np.sign, np.exp, np.log
-    minimum, maximum = np.minimum, np.maximum
+    minimum, maximum, tanh, dot = np.minimum, np.maximum, np.tanh, staticmethod(np.dot)
+    sigmoid = scipy.special.expit
+    softplus = staticmethod(lambda x: np.logaddexp(0, x))
     clip, where, sum, mean, norm = map(staticmethod, (np.clip, np.where, np.sum, np.mean, np.linalg.norm))
 
 
@@ -36,6 +41,7 @@ OF_ELEMENTS = {
     "sign": lambda f, w, g: f.sign(w) + 2 * f.sign(g - g),
     "exp": lambda f, w, g: f.exp(-w),
     "log": lambda f, w, g: f.log(g * g + 0.5),
+    "saturating": lambda f, w, g: f.sigmoid(9 * w) + f.softplus(9 * g) + f.tanh(w * g) + f.dot(w, g),
     "powers": lambda f, w, g: w**2 + g**3 + abs(w) ** 0.5 + abs(g) ** 1.3 + 2**g + (abs(w) + 1) ** -1,
     "reflected": lambda f, w, g: (1 - w) + 3 / (g * g + 1) + np.float64(2) * g - np.float32(1),
     "extremes": lambda f, w, g: f.minimum(w, g) + 2 * f.maximum(0, g) + 4 * f.clip(w, -0.5, 0.25),
@@ -87,7 +93,9 @@ def test_row_maths_keeps_nan(device):
             f = rowmath
             return f.sign(g), f.minimum(g, w), f.minimum(w, g), f.maximum(w, g), f.clip(g, -1, 1)
 
-    weight, state = run(device, Limits(), normal(0, 3), np.full((2, 3), np.nan, np.float32))
+    weight, state = run(
+        device, Limits(), normal(0, 3), np.full((2, 3), np.nan, np.float32), check_finite=False
+    )
     assert np.isnan([weight, *state.values()]).all()
 
 
