@@ -43,9 +43,13 @@ class Container(Stateful):
     _lengths: Array | None  # one of lengths and offsets may be None, until it is first needed
     _offsets: Array | None
     _fault: Array | None  # the flag, if a kernel did the checking
+    # The largest id of each key, noted when a batch left the host, so that a lookup need not ask the GPU.
+    # It is cleared whenever the values are handed out, since the caller may then change them.
+    _largest_ids: dict[str, int] = {}
 
     def _hold(self, arrays: Arrays) -> None:
         self._device, self._values, self._weights, self._lengths, self._offsets, self._fault = arrays
+        self._largest_ids.clear()
         read_only(self._lengths)
         read_only(self._offsets)
 
@@ -122,6 +126,7 @@ class Container(Stateful):
 
     def values(self) -> Array:
         """The values of all bags, end to end."""
+        self._largest_ids.clear()
         return self._values
 
     def weights(self) -> Array:

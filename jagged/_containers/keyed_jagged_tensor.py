@@ -40,7 +40,7 @@ from jagged._ops.copying import gather
 from jagged._ops.layout import Arrays
 from jagged._ops.unwrap import unwrap
 from jagged.backend.devices import CPU, Device, device_of, follows_data, get_device, to_host
-from jagged.backend.dtypes import FLOAT32, INT64, MAX_BATCH, Array
+from jagged.backend.dtypes import FLOAT32, INDEX_DTYPES, INT64, MAX_BATCH, Array
 
 if TYPE_CHECKING:
     import pyarrow
@@ -302,6 +302,7 @@ class KeyedJaggedTensor(Container):
 
     def _views(self, first: int, end: int) -> Arrays:
         """The arrays of the keys from `first` up to `end`, as views."""
+        self._largest_ids.clear()
         starts = self._starts()
         run = slice(starts[first], starts[end])
         weights = None if self._weights is None else self._weights[run]
@@ -585,7 +586,24 @@ class KeyedJaggedTensor(Container):
         arrays, moved_inverse = self._moved(target, self._inverse)
         batch = self._holding(arrays)
         batch._inverse = moved_inverse
+        if self._device is CPU:
+            batch._largest_ids = self._find_largest_ids()
         return batch
+
+    def _find_largest_ids(self) -> dict[str, int]:
+        """On the host: each key's largest id, a negative one counting as huge. Empty unless all is sound."""
+        values = self._values
+        offsets = self._offsets if self._offsets is not None else offsets_of(self._arrays())
+        if values.ndim != 1 or values.dtype not in INDEX_DTYPES or len(set(self._keys)) < len(self._keys):
+            return {}
+        if offsets[0] != 0 or offsets[-1] != len(values) or (offsets[1:] < offsets[:-1]).any():
+            return {}
+        starts = offsets[list(self._first_bags)]
+        has_ids = starts[:-1] < starts[1:]
+        largest = np.zeros(len(self._keys), np.uint64)
+        largest[has_ids] = np.maximum.reduceat(values.view(f"u{values.itemsize}"), starts[:-1][has_ids])
+        largest[largest > np.iinfo(values.dtype).max] = 2**63
+        return dict(zip(self._keys, largest.tolist()))
 
     @follows_data
     def unwrap(self, index_dtype: DTypeLike | None = None) -> tuple[Array, Array]:
@@ -594,6 +612,7 @@ class KeyedJaggedTensor(Container):
         A value or offset that does not fit raises OverflowError. Only narrowing reads a device.
         """
         self._check_flat("unwrap")
+        self._largest_ids.clear()
         return unwrap(self._by_offsets(), index_dtype, self._describe_bag)
 
     @follows_data

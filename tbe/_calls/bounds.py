@@ -1,6 +1,7 @@
 """What happens when kernels report ids outside their tables, a malformed batch, or a NaN."""
 
 import itertools
+import math
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -72,6 +73,14 @@ class Bounds:
         elif any(counts := self._device.read(status).tolist()):
             self.act_on(counts, schema, batch, raise_not_finite)
 
+    def after_lookup(self, status: Array, schema: Schema, batch: KeyedJaggedTensor) -> None:
+        """As `raise_or_count`. But where the host knows that all ids fit, it need not wait for a GPU."""
+        if self._device is not CPU and self.mode == "raise":
+            largest = batch._find_largest_ids() if batch._device is CPU else batch._largest_ids
+            if all(largest.get(o.feature, math.inf) < o.table.num_embeddings for o in schema.outputs):
+                return
+        self.raise_or_count(status, schema, batch)
+
     def act_on(
         self,
         counts: list[int],
@@ -99,7 +108,7 @@ class Bounds:
         self._unread.append(status)
         if len(self._unread) > _MOST_UNREAD:
             self._unread = [self._total(self._unread)]
-        if self.mode != "ignore":
+        if self.mode == "warn":
             after_next_read[id(self)] = self
 
     def _total(self, statuses: list[Array]) -> Array:
@@ -131,7 +140,7 @@ class Bounds:
             warn("a batch on the device was malformed; its lookups are wrong and its updates were dropped")
         if counts[NOT_FINITE]:
             warn(f"dropped {counts[NOT_FINITE]} step(s) whose gradient or weights were not finite")
-        if counts[BAD_IDS] and self.mode != "ignore":
+        if counts[BAD_IDS] and self.mode == "warn":
             warn(f"skipped {counts[BAD_IDS]} id(s) outside their tables")
 
     def take_over(self, other: "Bounds") -> None:

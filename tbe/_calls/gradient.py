@@ -43,7 +43,7 @@ def outputs_named(schema: Schema, grad: GradientLike, name: str = "grad") -> tup
 
 
 def checked_block(
-    device: Device, block: ArrayLike | JaggedTensor, shape: tuple[int, ...], name: str
+    device: Device, block: ArrayLike | JaggedTensor, shape: tuple[int, ...], name: str, owner: str = "output"
 ) -> Array:
     """Check one array of gradients. 16-bit floats stay as they are, and other numbers become float32."""
     if device is CPU and type(block) is np.ndarray and block.dtype is FLOAT32 and block.shape == shape:
@@ -55,7 +55,7 @@ def checked_block(
     if not is_real(array.dtype):
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
     if array.shape != shape:
-        raise ValueError(f"{name} must have the shape {shape}, got {array.shape}")
+        raise ValueError(f"{name} must have the {owner}'s shape {shape}, got {array.shape}")
     if is_row_dtype(array.dtype):
         return array
     with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused as that.
@@ -73,8 +73,9 @@ def flat_gradient(
         grad = grad.values() if in_order else grad.to_dict()
     if type(grad) is np.ndarray or not isinstance(grad, Mapping):
         shape: tuple[int, ...] = (num_bags[0], schema.width)
-        if getattr(grad, "ndim", 2) == 3 and len(set(schema.dims)) == 1:
-            shape = (num_bags[0], len(schema.dims), schema.dims[0])
+        by_feature = num_bags[0], len(schema.dims), schema.dims[0]
+        if getattr(grad, "shape", None) == by_feature and len(set(schema.dims)) == 1:
+            shape = by_feature
         return device.contiguous(checked_block(device, grad, shape, name))
 
     shapes = zip(schema.keys, num_bags, schema.dims)

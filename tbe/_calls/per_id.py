@@ -50,7 +50,8 @@ def _hand_over(
     """Store at `out` the gradient of the columns that `row` wins, and take it from `unclaimed`."""
     read = source.reader(m, row)
     for piece in shape.pieces(m):
-        value, gradient = read(piece), m.read(unclaimed, piece.slot, piece.width)
+        value = read(piece)
+        gradient = m.read(unclaimed, piece.slot, piece.width)
         wins = (value == m.read(best, piece.slot, piece.width)) | (value != value)
         target.store(m, out, piece, m.where(wins, gradient, 0.0))
         m.write(unclaimed, piece.slot, m.where(wins, 0.0, gradient))
@@ -58,9 +59,13 @@ def _hand_over(
 
 @functools.cache
 def _route_kernel(shape: RowShape, table_rows: Format, gradients: Dense, routed: Dense) -> ItemKernel:
-    new_row, max_row = rows.new_row(shape), rows.max_row(shape, table_rows)
-    add_row, hand_over = rows.add_row(shape, gradients), _hand_over(shape, table_rows, routed)
-    row_bytes, routed_bytes, itemsize = table_rows.row_bytes(shape.dim), 4 * shape.dim, gradients.itemsize
+    new_row = rows.new_row(shape)
+    max_row = rows.max_row(shape, table_rows)
+    add_row = rows.add_row(shape, gradients)
+    hand_over = _hand_over(shape, table_rows, routed)
+    row_bytes = table_rows.row_bytes(shape.dim)
+    routed_bytes = 4 * shape.dim
+    itemsize = gradients.itemsize
 
     @item_kernel
     def route_bag(
@@ -72,7 +77,8 @@ def _route_kernel(shape: RowShape, table_rows: Format, gradients: Dense, routed:
         if sample >= feature[BAGS]:
             return
         start, stop = bag_bounds(batch, feature[FIRST_BAG] + sample)
-        best, count = new_row(), 0
+        best = new_row()
+        count = 0
         for i in range(start, stop):
             row = int(ids[i])
             if 0 <= row < feature[ROWS] and row != feature[PADDING]:
@@ -91,9 +97,12 @@ def _route_kernel(shape: RowShape, table_rows: Format, gradients: Dense, routed:
 
 @functools.cache
 def _dot_kernel(shape: RowShape, table_rows: Format, gradients: Dense) -> ItemKernel:
-    new_row, add_row = rows.new_row(shape), rows.add_row(shape, gradients)
-    row_bytes, itemsize = table_rows.row_bytes(shape.dim), gradients.itemsize
-    dot_row, prefetch_row = rows.dot_row(shape, table_rows), rows.prefetch_row(row_bytes)
+    row_bytes = table_rows.row_bytes(shape.dim)
+    itemsize = gradients.itemsize
+    new_row = rows.new_row(shape)
+    add_row = rows.add_row(shape, gradients)
+    dot_row = rows.dot_row(shape, table_rows)
+    prefetch_row = rows.prefetch_row(row_bytes)
 
     @item_kernel
     def dot_bag(

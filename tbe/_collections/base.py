@@ -270,7 +270,7 @@ class Tables:
         if batch._inverse is not None:
             flat = sharing.sum_over_samples(plan, arrays, layout, flat, None)
         products = per_id.dot_rows(plan, arrays, flat)
-        self._bounds.raise_or_count(arrays.status, plan.schema, batch)
+        self._bounds.after_lookup(arrays.status, plan.schema, batch)
         return products
 
 
@@ -293,7 +293,7 @@ class PooledLookups(Tables):
             samples = arrays.samples if batch._inverse is None else batch._samples
             out = self._device.rows((samples, plan.schema.width), self._output_dtype)
             self._look_up(plan, batch, arrays, out)
-            self._bounds.raise_or_count(arrays.status, plan.schema, batch)
+            self._bounds.after_lookup(arrays.status, plan.schema, batch)
         return trusted_keyed_tensor(plan.schema.keys, plan.schema.dims, out, self._device)
 
     @overload
@@ -350,7 +350,7 @@ class UnpooledLookups(Tables):
             batch = checked_batch(plan, batch)
             arrays = kernel_batch(plan, batch)
             out = self._look_up(plan, batch, arrays, self._device.rows((arrays.size,), self._output_dtype))
-            self._bounds.raise_or_count(arrays.status, plan.schema, batch)
+            self._bounds.after_lookup(arrays.status, plan.schema, batch)
 
         layout = output_layout(plan, batch)
         lengths = move(batch.lengths(), self._device)

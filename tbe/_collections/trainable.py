@@ -266,7 +266,7 @@ class Trainable(Encodes, Copyable):
             else:
                 rows = None
                 values = checked_block(
-                    self._device, gradient, store.weights.shape, f"the gradient of table {name!r}"
+                    self._device, gradient, store.weights.shape, f"the gradient of table {name!r}", "table"
                 )
             parts[name] = rows, plan.copy_if_aliased(self._device.contiguous(values, FLOAT32))
         return parts

@@ -1,4 +1,8 @@
-"""The lookup: a warp, or a part of one, sums each bag's rows in registers."""
+"""The lookup: a warp, or a part of one, sums each bag's rows in registers.
+
+`@item_kernel` stands for `@cuda.jit` here. A group of up to 32 lanes owns a bag, and each lane some of the
+row's columns. Blocks own nothing: their threads never meet.
+"""
 
 import functools
 
@@ -39,9 +43,12 @@ def rows_in_flight(shape: RowShape) -> int:
 def _kernel(
     shape: RowShape, table_rows: Format, output: Dense, maximum: bool, weighted: bool, in_flight: int
 ) -> ItemKernel:
-    row_bytes, itemsize = table_rows.row_bytes(shape.dim), output.itemsize
-    new_row, add_row = rows.new_row(shape), rows.add_row(shape, table_rows)
-    max_row, divide_row = rows.max_row(shape, table_rows), rows.divide_row(shape)
+    row_bytes = table_rows.row_bytes(shape.dim)
+    itemsize = output.itemsize
+    new_row = rows.new_row(shape)
+    add_row = rows.add_row(shape, table_rows)
+    max_row = rows.max_row(shape, table_rows)
+    divide_row = rows.divide_row(shape)
     store_row = rows.store_row(shape, output)
 
     @item_kernel
@@ -55,21 +62,31 @@ def _kernel(
         out: int,
         zeros: int,
     ) -> None:
-        features, ids = batch.features, batch.ids
+        features = batch.features
+        ids = batch.ids
         f = first + item // items_per_feature
-        table, limit, padding = features[f, ADDRESS], features[f, ROWS], features[f, PADDING]
-        first_bag, mean = features[f, FIRST_BAG], features[f, POOLING] == MEAN
-        block, stride = out + features[f, START] * itemsize, features[f, STRIDE] * itemsize
-        sample, samples = item % items_per_feature, features[f, BAGS]
+        table = features[f, ADDRESS]
+        num_rows = features[f, ROWS]
+        padding = features[f, PADDING]
+        first_bag = features[f, FIRST_BAG]
+        samples = features[f, BAGS]
+        mean = features[f, POOLING] == MEAN
+        block = out + features[f, START] * itemsize
+        stride = features[f, STRIDE] * itemsize
+
+        sample = item % items_per_feature
         while sample < samples:
             start, stop = bag_bounds(batch, first_bag + sample)
-            total, pooled, bad = new_row(), 0, 0
+            total = new_row()
+            pooled = 0
+            bad = 0
             while start < stop:
                 # A skipped id reads a row of zeros. With no branch between them, the loads overlap.
                 for k in range(in_flight):
-                    i, present = min(start + k, stop - 1), start + k < stop
+                    i = min(start + k, stop - 1)
+                    present = start + k < stop
                     row = int(ids[np.uint64(i)])
-                    outside = (row < 0) | (row >= limit)
+                    outside = (row < 0) | (row >= num_rows)
                     used = present & (not outside) & (row != padding)
                     address = table + row * row_bytes if used else zeros
                     if maximum:
@@ -93,12 +110,14 @@ def _kernel(
 
 def pool_bags(plan: Plan, batch: KernelBatch, out: Array) -> None:
     """Fill `out`, with one launch for each kind of table."""
-    device, output, weighted = plan.device, plan.format_of(out), len(batch.weights) > 0
+    device = plan.device
+    output = plan.format_of(out)
+    weighted = len(batch.weights) > 0
     if "zeros" not in plan.cache:
         widest = max(group.rows.row_bytes(group.shape.dim) for group in plan.lookups)
         plan.cache["zeros"] = device.rows((widest,), np.uint8, zeroed=True)
-    zeros = plan.cache["zeros"]
-    addresses, short = (device.address(out), device.address(zeros)), len(batch.ids) < len(batch.offsets)
+    addresses = device.address(out), device.address(plan.cache["zeros"])
+    short = len(batch.ids) < len(batch.offsets)  # Bags have one id, or fewer, on average.
     for _, features, shape, table_rows, maximum in plan.lookups:
         kernel = _kernel(shape, table_rows, output, maximum, weighted, 1 if short else rows_in_flight(shape))
         # An item takes several bags only as far as that leaves enough warps to fill a GPU.

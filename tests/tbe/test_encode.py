@@ -5,6 +5,7 @@ import inspect
 import itertools
 import pickle
 import re
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -148,8 +149,6 @@ BAD_CALLS = [
     ({}, {"features": ["typo"]}, KeyError, "'typo'"),
     ({}, {"admit": ["user", "typo"]}, KeyError, "'typo'"),
     ({}, {"admit": "user"}, TypeError, "list of features"),
-    ({"zip": ["NULL", "a", "b"]}, {}, UserWarning, "'zip'"),
-    ({"item": ["NULL", "a", "b"]}, {}, UserWarning, "'item'"),
 ]
 
 
@@ -188,7 +187,7 @@ def test_an_encode_interrupted_at_any_call_is_whole_or_absent():
             and frame.f_globals.get("__name__", "").startswith("tbe.")
             and (left := left - 1) == 0
         ):
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
 
     for point in itertools.count(1):
         left, bags = point, copy.deepcopy(start)
@@ -235,10 +234,10 @@ def test_encoders_that_cannot_serve_their_table_are_refused():
         EmbeddingBagCollection([Table("t", 9, 1)], encoders=[Hasher(9)])
 
 
-def test_a_padding_row_that_an_id_would_get_is_a_warning():
-    with pytest.warns(UserWarning, match="gives the id 'pear' the padding row 2"):
+def test_a_padding_row_that_an_id_would_get_is_refused():
+    with pytest.raises(ValueError, match="Vocabulary would give an id the padding row 2"):
         one_table(Vocabulary(["fig", "pear"]), padding_idx=-1)
-    with pytest.warns(UserWarning, match="Hasher gives some ids"):
+    with pytest.raises(ValueError, match="Hasher would give an id the padding row 0"):
         one_table(Hasher(4), padding_idx=0)
     one_table(Hasher(4), rows=5, padding_idx=-1)
     bags = one_table(IdMap(4), padding_idx=0)
@@ -259,29 +258,13 @@ def test_the_tables_of_one_feature_must_agree_on_its_rows():
     assert bags.encode({"f": ["pear"]}).to_lists() == {"f": [[2]]}
 
 
-def test_evictions_that_leave_another_collection_stale_are_warnings(tmp_path):
-    ids = IdMap(2)
-    bags, other = one_table(ids), one_table(ids)
-    bags.encode({"f": [1]}, admit=True)
-    with pytest.warns(UserWarning, match="also serves another collection"):
-        bags.encode({"f": [2]}, admit=True)
-    with pytest.warns(UserWarning, match="'t' has evicted 1 id"):
-        other.save(tmp_path / "stale")
-    del other
-    bags.encode({"f": [3]}, admit=True)
-    bags.reset_rows("t", ids.admit([4])[1])
-    bags.encode({"f": [4]})
-    ids.admit([5])
-    with pytest.warns(UserWarning, match="outside this collection"):
-        bags.encode({"f": [5]})
-
-
-def test_a_frozen_tables_rows_follow_their_owners_with_a_warning(device):
+def test_a_map_of_frozen_tables_fills_but_does_not_evict(device):
     bags = one_table(IdMap(2), device, init=np.full((2, 3), 9), trainable=False)
     bags.encode({"f": [1]}, admit=True)
     assert (abs(weights_of(bags)["t"]) < 1).all(axis=1).tolist() == [False, True]
-    with pytest.warns(UserWarning, match="frozen"):
+    with pytest.raises(ValueError, match="frozen.*`admit`"):
         bags.encode({"f": [2]}, admit=True)
+    assert 1 in bags.encoder("t")
 
 
 def test_which_copies_share_encoders_and_optimizers(device):

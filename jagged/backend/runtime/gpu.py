@@ -101,10 +101,16 @@ class Gpu(Device):
             self._runtime.setDevice(self._ordinal)  # even if it is the same: a new thread has no context yet
             used: list[object] = [arguments, options]
             _thread.gpu, _thread.used = self, used
+            stream = self._cupy.cuda.get_current_stream()
+            if stream.ptr:  # The default stream cannot be captured.
+                if stream.is_capturing():
+                    raise RuntimeError(
+                        "jagged-tbe cannot be captured in a CUDA graph, since a replay would freeze the step "
+                        "count, the learning rate and the checks; make this call outside the capture"
+                    )
+                self._several_streams = True
             if self._held:
                 self._let_go()
-            if self._cupy.cuda.get_current_stream().ptr:
-                self._several_streams = True
             try:
                 return function(*arguments, **options)
             finally:
