@@ -33,6 +33,7 @@ from tbe._collections.base import PooledLookups, UnpooledLookups, takes_turns
 from tbe._collections.copying import Copyable
 from tbe._collections.encoding import Encodes
 from tbe._collections.gradients import Gradients
+from tbe._collections.losses import Minimizes
 from tbe._tables import editing
 from tbe._tables.encoders import EncodersByTable, checked_encoders, has_unknown_row
 from tbe._tables.fields import NOT_FINITE, STATUS_SIZE, KernelBatch, Step
@@ -326,7 +327,7 @@ def _raise_not_finite(plan: Plan, batch: KeyedJaggedTensor, arrays: KernelBatch,
     require_finite(by_output(plan.schema, output_layout(plan, batch).starts, gradient))
 
 
-class EmbeddingBagCollection(Trainable, PooledLookups):
+class EmbeddingBagCollection(Trainable, PooledLookups, Minimizes):
     """Tables that pool each bag of ids into one row, and train themselves.
 
     - `optimizer`: serves the tables that name none; by default `RowwiseAdagrad()`. They share it, and

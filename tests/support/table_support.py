@@ -6,6 +6,7 @@ import numpy as np
 from support import host, on
 
 from jagged import KeyedJaggedTensor
+from optim import SGD
 from tbe import EmbeddingBagCollection, Table, reference
 
 SMALL = np.arange(8, dtype=np.float32).reshape(4, 2)
@@ -24,7 +25,7 @@ def random_table(name, rows, dim, **options):
 def small_bags(device, *, optimizer=None, bounds_check="raise", init=SMALL, **options):
     """One table, "f", that holds [[0, 1], [2, 3], [4, 5], [6, 7]]."""
     table = Table("f", *np.shape(init), init=np.array(init, np.float32), **options)
-    return EmbeddingBagCollection([table], optimizer=optimizer, bounds_check=bounds_check, device=device)
+    return EmbeddingBagCollection([table], optimizer=optimizer or SGD(), bounds_check=bounds_check, device=device)
 
 
 def random_ids(rng, tables, samples, longest=4):

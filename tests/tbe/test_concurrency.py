@@ -190,8 +190,9 @@ def test_a_cuda_read_does_not_wait_for_another_threads_collection():
         for mode in ("warn", "raise")
     )
     busy({"f": [7]})
-    with ThreadPoolExecutor(1) as pool, busy._engine._queue:  # as in the middle of a call
-        pool.submit(other, {"f": [1]}).result(timeout=60)
+    grad = other({"f": [1]})
+    with ThreadPoolExecutor(1) as pool, busy._queue:  # as in the middle of a call
+        pool.submit(other.gradients, {"f": [1]}, grad).result(timeout=60)
     with pytest.warns(RuntimeWarning, match="skipped 1 id"):
-        other({"f": [1]})
+        other.gradients({"f": [1]}, grad)
     assert busy.bounds_errors() == 1

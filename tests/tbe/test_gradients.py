@@ -20,7 +20,7 @@ from table_support import (
     weights_of,
 )
 
-from optim import Adagrad, SparseGradient
+from optim import SGD, Adagrad, SparseGradient
 from tbe import EmbeddingBagCollection, Table, reference
 
 
@@ -94,7 +94,9 @@ def test_gradients_scale_and_outlive_later_calls(device):
 
 
 def test_apply_takes_a_plain_dict_of_some_tables(device):
-    bags = EmbeddingBagCollection([Table(name, 4, 2, init=SMALL) for name in "ab"], device=device)
+    bags = EmbeddingBagCollection(
+        [Table(name, 4, 2, init=SMALL) for name in "ab"], optimizer=SGD(), device=device
+    )
     bags.apply({"b": SparseGradient(on(device, [2]), on(device, [[100, 200]], np.float32))})
     bags.apply({})
     assert bags.step == 2

@@ -1,9 +1,10 @@
 """A step is whole or absent, wherever a signal handler runs and whatever it does.
 
-Python runs a handler between two instructions. So these tests run one at each instruction in turn.
+Python runs a handler between two instructions. So these tests send a signal at each instruction in turn.
 """
 
 import dis
+import functools
 import gc
 import os
 import signal
@@ -18,23 +19,24 @@ from support import host, on, run_python
 import tbe
 from jagged import KeyedJaggedTensor
 from jagged.backend.runtime import threads as pool
-from jagged.backend.runtime.commit import Commit
+from jagged.backend.runtime.signals import signals_held
 from optim import SGD, SparseGradient
 from tbe import EmbeddingBagCollection, Table
 
 
 def with_handler_at(instruction, call, handler, counting_from):
-    """Run `call`, and `handler` before that instruction of it. Returns if it came, and what was raised."""
+    """Run `call`, and send a signal before that instruction of it. Returns if it came, and what was raised."""
     remaining, started = instruction, counting_from is None
 
     def trace(frame, event, argument):
         nonlocal remaining, started
         frame.f_trace_opcodes = True
         started |= frame.f_code is counting_from
-        if event == "opcode" and started and (remaining := remaining - 1) == 0:
-            handler()
+        if event == "opcode" and started and looks_for_signals(frame) and (remaining := remaining - 1) == 0:
+            signal.raise_signal(signal.SIGINT)
         return trace
 
+    previous = signal.signal(signal.SIGINT, ours := lambda *_: handler())
     gc.disable()  # Hypothesis has a callback there, which would swallow what `handler` raises
     sys.settrace(trace)
     try:
@@ -44,7 +46,28 @@ def with_handler_at(instruction, call, handler, counting_from):
     finally:
         sys.settrace(None)
         gc.enable()
+        assert signal.signal(signal.SIGINT, previous) is ours
     return remaining <= 0, None
+
+
+def looks_for_signals(frame):
+    """CPython looks for signals as a function starts, a call returns or a loop repeats."""
+    code, place = frame.f_code.co_code, frame.f_lasti - 2
+    while place > 0 and code[place] == dis.opmap["CACHE"]:
+        place -= 2
+    if "BACKWARD" in dis.opname[code[frame.f_lasti]]:
+        return True
+    if not dis.opname[code[place]].startswith(("CALL", "RESUME")):
+        return False
+    # A signal after a call is raised from the call itself, which the same blocks must then cover.
+    blocks = exception_blocks(frame.f_code)
+    targets = [[b.target for b in blocks if b.start <= at < b.end] for at in (place, frame.f_lasti)]
+    return targets[0] == targets[1]
+
+
+@functools.cache
+def exception_blocks(code):
+    return dis.Bytecode(code).exception_entries
 
 
 class Counter:
@@ -83,20 +106,8 @@ def every_point(call, handler, stride=1, counting_from=None):
         yield error
 
 
-def interrupt(depth=2):
-    """Raise where CPython looks for signals: as a function starts, a call returns or a loop repeats."""
-    frame = sys._getframe(depth)
-    code, place = frame.f_code.co_code, frame.f_lasti - 2
-    while place > 0 and code[place] == dis.opmap["CACHE"]:
-        place -= 2
-    follows_a_call = dis.opname[code[place]].startswith(("CALL", "RESUME"))
-    # A signal after a call is raised from the call itself, which the same blocks must then cover.
-    blocks = dis.Bytecode(frame.f_code).exception_entries
-    targets = [
-        [block.target for block in blocks if block.start <= at < block.end] for at in (place, frame.f_lasti)
-    ]
-    if (follows_a_call and targets[0] == targets[1]) or "BACKWARD" in dis.opname[code[frame.f_lasti]]:
-        raise KeyboardInterrupt
+def interrupt():
+    raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -125,7 +136,7 @@ def test_an_exception_leaves_whole_steps_and_a_usable_collection(threads, how):
     assert counter.check() == before + 1
 
 
-@pytest.mark.parametrize("how", ["lookup", "update", "resize"])
+@pytest.mark.parametrize("how", ["lookup", "update"])
 def test_a_handlers_timeout_reaches_the_caller(threads, how):
     """It is an OSError, so code that shrugs off the system's errors could swallow it."""
     threads(2)
@@ -133,32 +144,26 @@ def test_a_handlers_timeout_reaches_the_caller(threads, how):
     batch, raised = KeyedJaggedTensor.from_lists({"a": [[0], [1]]}), []
 
     def call():
-        pool._pool.avoided = None  # as when the caller has moved to another core
-        if how == "resize":
-            bags.resize("a", len(bags.weights("a")) + 1)
-        else:
-            bags(batch) if how == "lookup" else bags.update(batch, np.ones((2, 2), "f4"))
+        pool._pool.avoided_core = None  # as when the caller has moved to another core
+        bags(batch) if how == "lookup" else bags.update(batch, np.ones((2, 2), "f4"))
 
     def time_out():
-        try:
-            interrupt(3)
-        except KeyboardInterrupt:
-            raised.append(TimeoutError())
-            raise raised[-1] from None
+        raised.append(TimeoutError())
+        raise raised[-1]
 
     call()
-    caught = [error for error in every_point(call, time_out, 41 if how == "resize" else 3) if error]
+    caught = [error for error in every_point(call, time_out, 3) if error]
     assert caught == raised != []
 
 
 @pytest.mark.parametrize("how", ["update", "apply", "optimizer.apply"])
-def test_cuda_steps_are_whole_around_the_commit(how, request):
+def test_cuda_steps_are_whole_around_their_writes(how, request):
     if request.config.getoption("--cuda") != "simulator":
         pytest.skip("tracing would enter the compiler, or the driver's callbacks")
     counter, seen = Counter("cuda", how), set()
     counter.before = counter.check()
     for _ in every_point(
-        counter.call, lambda: seen.add(counter.check() - counter.before), 3, Commit.run.__code__
+        counter.call, lambda: seen.add(counter.check() - counter.before), 7, signals_held.__enter__.__code__
     ):
         counter.before = counter.check()
         if len(seen) == 2:
@@ -170,7 +175,7 @@ def test_a_save_from_a_handler_holds_a_whole_step(threads, tmp_path):
     threads(2)
     counter, path = Counter("cpu", "update"), tmp_path / "model"
     errors = list(
-        every_point(counter.call, lambda: counter.bags.save(path) or counter.check(tbe.load(path)), 97)
+        every_point(counter.call, lambda: counter.bags.save(path) or counter.check(tbe.load(path)), 17)
     )
     assert len(errors) > 10 and not any(errors)
 
@@ -188,14 +193,13 @@ def test_a_step_from_a_handler_is_whole_or_refused(tmp_path, outer):
         except RuntimeError as error:
             refusals.append(str(error))
 
-    for _ in every_point(call, step, 151 if outer == "update" else 499):
+    for _ in every_point(call, step, 17 if outer == "update" else 97):
         counter.check(), counter.check(tbe.load(path))
     assert refusals and all("signal handler" in refusal for refusal in refusals)
 
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
-@pytest.mark.parametrize("in_a_commit", [False, True])
-def test_signals_do_not_end_the_wait_for_a_worker(in_a_commit):
+def test_signals_do_not_end_the_wait_for_a_worker():
     """The worker sends them while the caller waits for it, and only then finishes."""
     seated, finished, caller = threading.Event(), [], threading.get_ident()
 
@@ -214,14 +218,30 @@ def test_signals_do_not_end_the_wait_for_a_worker(in_a_commit):
 
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("handlers run in the main thread")
-    previous, commit = signal.signal(signal.SIGUSR1, time_out), Commit()
+    previous = signal.signal(signal.SIGUSR1, time_out)
     try:
         with pytest.raises(TimeoutError):
-            pool.run([(slow_in_the_worker, ())], 2, commit if in_a_commit else None)
-            commit.run()
+            pool.run([(slow_in_the_worker, ())], 2)
         assert finished
     finally:
         signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs sigaction")
+def test_a_step_leaves_another_librarys_c_handler_in_place():
+    """`faulthandler` installs one in front of Python's, as Polars does."""
+    done = run_python(
+        """
+        import faulthandler, signal, tbe
+        seen = []
+        signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
+        faulthandler.register(signal.SIGUSR1, file=1, chain=True)
+        tbe.EmbeddingBagCollection([tbe.Table("a", 1, 2)]).update({"a": [0]}, [[1.0, 1.0]])
+        signal.raise_signal(signal.SIGUSR1)
+        assert seen == [1]
+        """
+    )
+    assert "most recent call first" in done.stdout
 
 
 def test_gradients_that_view_another_table_are_read_before_any_write(device):

@@ -28,10 +28,10 @@ def grads(names):
 
 CALLS = {
     "construction": lambda b, names, path: EmbeddingBagCollection(b.tables),
-    "features": lambda b, names, path: b(ids(names), features=names[::2]),
-    "update": lambda b, names, path: b.update(ids(names), grads(names)),
-    "apply": lambda b, names, path: b.apply(b.gradients(ids(names), grads(names))),
-    "scores": lambda b, names, path: b.scores(ids(names), grads(names)),
+    "features": lambda b, names, path: b(b.encode(ids(names)), features=names[::2]),
+    "update": lambda b, names, path: b.update(b.encode(ids(names)), grads(names)),
+    "apply": lambda b, names, path: b.apply(b.gradients(b.encode(ids(names)), grads(names))),
+    "scores": lambda b, names, path: b.scores(b.encode(ids(names)), grads(names)),
     "encode": lambda b, names, path: b.encode(ids(names), admit=names, weights={n: n for n in names}),
     "resize": lambda b, names, path: b.resize(names[0], 5),
     "save and load": lambda b, names, path: (b.save(path), tbe.load(path)),
@@ -49,6 +49,16 @@ def test_work_is_linear_in_the_tables(name, tmp_path):
     CALLS[name](*collection(2), tmp_path / "model")  # imports and compiles
     few, many = work(10), work(80)
     assert (many <= 11 * few + 100).all(), (few, many)
+
+
+@pytest.mark.parametrize(("call", "argument"), [("resize", 5), ("set_optimizer", None)])
+def test_changing_one_table_takes_no_work_for_the_others(call, argument):
+    def work(count):
+        bags, names = collection(count)
+        return work_of(lambda: getattr(bags, call)(names[0], argument))
+
+    work(2)
+    assert (work(80) <= work(10) + 20).all()
 
 
 def test_a_feature_that_every_table_reads_is_scored_among_their_own():

@@ -1,5 +1,6 @@
 """Parts of a collection: `features=`, dicts of ids and of gradients, and pooling for each feature."""
 
+import collections
 import dataclasses
 import pickle
 
@@ -62,8 +63,10 @@ def check_parts(bags, batch, ids, weights, grads):
     states, optimizers = (
         {name: of(bags, name) for name in tables} for of in (state_of, type(bags).optimizer)
     )
-    runs = reference.group_by_row(bags.tables, tables, ids, grads, weights)
-    reference.step_runs(optimizers, bags.step + 1, tables, states, runs)
+    taken = vars(bags).setdefault("steps_in_this_test", collections.Counter())
+    taken.update(list(expected))
+    for name, gradient in expected.items():
+        reference.update(optimizers[name], taken[name], tables[name], states[name], gradient)
     bags.update(batch, on_device)
     for name, table in tables.items():
         assert_close(bags.weights(name), table)
@@ -231,11 +234,11 @@ def test_parts_of_a_batch_whose_samples_share_bags(device):
     query = normal(rng, 3, 4)
     expected = reference.scores(TABLES, weights_of(bags), ids, {"item@items": query})
     assert_close(bags.scores(batch, {"item@items": on(device, query)})["item@items"], flat(expected))
-    with pytest.warns(RuntimeWarning, match="samples share the bags of 'user'"):
+    with pytest.raises(ValueError, match="samples share the bags of 'user'"):
         bags.scores(batch, {"user": on(device, query)})
 
 
-def test_scores_warn_of_a_shared_bag_among_as_many_stored_as_samples():
+def test_scores_refuse_a_shared_bag_among_as_many_stored_as_samples():
     batch = KeyedJaggedTensor(["user"], [1, 4], lengths=[1, 1], inverse_indices=[[1, 1]])
-    with pytest.warns(RuntimeWarning, match="samples share the bags of 'user'"):
+    with pytest.raises(ValueError, match="samples share the bags of 'user'"):
         collection("cpu").scores(batch, {"user": np.ones((2, DIMS["user"]))})

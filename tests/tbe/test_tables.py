@@ -123,10 +123,9 @@ def test_optimizers_are_held_by_reference(device):
     assert pooled(bags, batch).tolist() == [[-2, -2, -5, -5]]
 
 
-def test_the_default_optimizer_is_plain_sgd():
-    bags = small_bags("cpu")
-    assert type(bags.optimizer("f")) is SGD and bags.optimizer("f").lr == 0.01
-    assert bags.state("f") == {}
+def test_tables_share_the_default_optimizer():
+    bags = EmbeddingBagCollection([Table(name, 4, 2) for name in "ab"])
+    assert bags.optimizer("a") is bags.optimizer("b") and bags.optimizer("a") == RowwiseAdagrad()
 
 
 @pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])

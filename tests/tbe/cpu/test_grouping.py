@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from table_support import check_gradients, check_update, keyed, normal, output_width, random_table, snapshot
+from tbe._engine.calls import prepare
 
 from jagged import KeyedJaggedTensor
 from jagged._containers.view import trusted_batch
 from jagged.backend.devices import CPU
 from optim import SGD
 from tbe import EmbeddingBagCollection, Table
-from tbe._engine.calls import prepare
 from tbe.cpu.shares import BEGIN, END, PLACE
 
 ID_KINDS = {

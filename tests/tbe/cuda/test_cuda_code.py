@@ -19,7 +19,7 @@ def compile_step(request, monkeypatch):
     from cuda_compilation import LAUNCHED
 
     monkeypatch.setattr("cuda_compilation.RUN", False)
-    monkeypatch.setattr("tbe._engine.bounds.Bounds.settle", lambda *arguments: [])
+    monkeypatch.setattr("tbe._calls.bounds.Bounds.raise_or_count", lambda *arguments: None)
 
     def step(dim, optimizer, dtype="float32"):
         table = random_table("f", 2, dim, dtype=dtype)

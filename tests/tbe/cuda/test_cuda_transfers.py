@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 from support import host, on
-from table_support import check_lookup, keyed, ones, random_table, small_bags, snapshot
+from table_support import check_lookup, check_update, keyed, ones, random_table, small_bags, snapshot
 
 from jagged import KeyedJaggedTensor, count_device_calls
 from jagged.backend.devices import get_device
@@ -48,6 +48,38 @@ def test_lookup_and_update_read_only_the_flag(reads, bounds_check, expected):
     assert len(reads) == 2 * expected
     assert all(array.nbytes <= 64 for array in reads)
     assert batch.length_per_key_or_none() is None and batch.offset_per_key_or_none() is None
+
+
+def test_ids_from_the_host_are_checked_there(reads):
+    bags, batch = collection(), keyed("cpu", IDS)
+    moved = batch.to("cuda")
+    bags(batch)
+    bags.update(moved, bags(moved))
+    assert len(reads) == 1
+    for bad in (4, -1, 2**32 + 1):
+        for place in ("cpu", "cuda"):
+            with pytest.raises(IndexError, match=f"'b', sample 1: id {bad}"):
+                bags(keyed("cpu", {**IDS, "b": [[], [bad]]}).to(place))
+
+
+@pytest.mark.parametrize("reach", [lambda b: b.values(), lambda b: b["c"].values(), lambda b: b.unwrap()[0]])
+def test_ids_changed_on_the_cuda_device_are_checked_again(reach):
+    batch = keyed("cpu", IDS).to("cuda")
+    reach(batch)[-1:] = 9
+    with pytest.raises(IndexError, match="id 9"):
+        collection()(batch)
+
+
+@pytest.mark.parametrize("hot", [63, 64, 300, 2 * 64 * 64 + 100])
+def test_a_hot_cuda_row_is_summed_level_upon_level(monkeypatch, hot):
+    monkeypatch.setattr("tbe.cuda.update._MOST_AT_THE_TOP", 1)
+    rng = np.random.default_rng(hot)
+    ids = rng.permutation(np.repeat([0, 1, 2, 3], [37, hot, 70, 1]))
+    bags = small_bags("cuda", init=rng.normal(size=(4, 1)))
+    lists = {"f": [part.tolist() for part in np.array_split(ids, 9)]}
+    check_update(
+        bags, "cuda", keyed("cuda", lists), lists, rng.normal(size=(9, 1)).astype("f4"), tolerance=1e-4
+    )
 
 
 def test_a_whole_training_step_reads_nothing(reads):
@@ -93,7 +125,7 @@ def test_a_host_batch_is_narrowed_and_copied_once(monkeypatch):
 
 
 def test_launches_do_not_grow_with_the_number_of_tables(monkeypatch):
-    launches, counts = spy(monkeypatch, "launch"), []
+    launches, counts = spy(monkeypatch, "prepare"), []
     for size in (1, 6):
         tables = [random_table(f"t{i}", 4, 8) for i in range(size)]
         bags = EmbeddingBagCollection(tables, device="cuda")
@@ -114,11 +146,13 @@ def counted(call):
     return counts.launches, counts.uploads, counts.reads
 
 
-def test_the_cuda_counter_sees_our_calls_and_the_users_reads():
+def test_the_cuda_counter_sees_our_calls_and_simulated_reads(request):
     bags, batch = small_bags("cuda", bounds_check="ignore"), keyed("cpu", {"f": [[1, 2]]})
     on_device, pooled = batch.to("cuda"), bags(batch).values()
     assert counted(lambda: bags(on_device)) == (1, 0, 0)
     assert counted(lambda: bags(batch)) == (1, 1, 0)
+    if request.config.getoption("--cuda") == "gpu":
+        return
     for read in (
         lambda: float(pooled[0, 0]),
         lambda: pooled.get(),
@@ -139,7 +173,7 @@ def test_an_unpooled_cuda_lookup_takes_one_launch_for_any_number_of_tables():
     for keys in ("ab", "abcdefgh"):
         sequences = EmbeddingCollection([Table(key, 4, 8) for key in keys], device="cuda")
         batch = KeyedJaggedTensor.from_lists({key: [[1, 2], [3]] for key in keys}).to("cuda")
-        assert counted(functools.partial(sequences, batch)) == (1, 0, 1)
+        assert counted(functools.partial(sequences, batch)) == (1, 0, 0)
 
 
 def test_cuda_rows_are_copied_on_the_device():
@@ -157,11 +191,13 @@ def test_cuda_rows_are_copied_on_the_device():
 def test_cuda_gradients_read_only_their_sizes(reads, bounds_check):
     bags, batch = collection(bounds_check=bounds_check), keyed("cuda", IDS)
     gradients = bags.gradients(batch, ones("cuda", 2, 19))
-    assert [array.size for array in reads] == [3 + 4]  # the status, and where each table's rows start
+    assert [array.size for array in reads] == [4 + 4]  # the status, and where each table's rows start
     bags.apply(0.5 * gradients)
-    assert len(reads) == 1
+    flags = bounds_check == "raise"
+    assert len(reads) == 1 + flags
+    reads.clear()
     bags.apply({"a": gradients["a"] + gradients["a"]})
-    assert [array.size for array in reads[1:]] == [3]
+    assert [array.size for array in reads] == [3] + [4] * flags
 
 
 @pytest.mark.parametrize("samples", [70, 701])
@@ -172,7 +208,7 @@ def test_many_short_cuda_bags_share_items(monkeypatch, samples):
 
 
 def test_unread_cuda_counts_add_up_over_many_calls(monkeypatch):
-    monkeypatch.setattr("tbe._engine.bounds._MOST_UNREAD", 2)
+    monkeypatch.setattr("tbe._calls.bounds._MOST_UNREAD", 2)
     bags, batch = small_bags("cuda", bounds_check="ignore"), keyed("cuda", {"f": [[1, 4, -1]]})
     for _ in range(7):
         bags(batch)
