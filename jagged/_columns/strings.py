@@ -7,18 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jagged.backend.devices import CPU
-from jagged.backend.dtypes import Array
-from jagged.backend.kernels import item_kernel
-
-
-@item_kernel
-def _pack(item: int, lane: int, lanes: int, data: Array, starts: Array, offsets: Array, out: Array) -> None:
-    source = max(int(starts[item]), 0)
-    target = max(int(offsets[item]), 0)
-    for place in range(min(min(int(offsets[item + 1]), len(out)) - target, len(data) - source)):
-        out[target + place] = data[source + place]
-
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """0, then the running sum of `lengths`, as int64."""
@@ -53,13 +41,6 @@ class Strings:
             items = [item.encode("utf-8", "surrogatepass") for item in items]
             data = b"".join(items)
         return cls.from_offsets(data, offsets_of(np.fromiter(map(len, items), np.int64, len(items))), is_text)
-
-    def packed(self) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of these strings alone, end to end, and their offsets."""
-        offsets = offsets_of(self.ends - self.starts)
-        data = np.zeros(offsets[-1], np.uint8)
-        CPU.launch(_pack, len(self), self.data, self.starts, offsets, data, work=len(data))
-        return data, offsets
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -70,6 +70,8 @@ class IdMap(Encoder):
     )
     _FORMAT = "jagged.IdMap"
     _NOUN = "an IdMap"
+    # This rises whenever any map evicts, so that a collection need not ask each of its maps at every call.
+    _evicting_calls = 0
 
     def __init__(self, num_rows: int, *, evict: Policy | None = "lru", min_count: int = 1) -> None:
         super().__init__()
@@ -300,6 +302,7 @@ class Admission:
         if len(self._evicted):
             self._index.unlink(self._evicted)
             id_map._evictions.record(self._evicted)
+            IdMap._evicting_calls += 1
         if len(self.new_rows):
             self._index.assign(self.newcomers, self.new_rows)
             id_map._index = self._index

@@ -71,7 +71,7 @@ def takes_turns(
                     "a signal handler cannot change a collection that is being stepped or saved"
                 )
             with self._busy, self._queue, self._ordering:
-                if self._clocks:
+                if self._evicting_calls != IdMap._evicting_calls:
                     self._reset_evicted_rows()
                 result = method(self, *arguments, **options)
         if watcher and self._plans is not plans:
@@ -102,6 +102,7 @@ class Tables:
             contextlib.nullcontext() if device is CPU else self._bounds.queue
         )
         self._clocks: dict[str, tuple[IdMap, int]] = {}  # by table: the evictions that its rows have followed
+        self._evicting_calls = -1  # `IdMap._evicting_calls`, when the clocks were last found right
         for store in contents.stores.values():
             self._note_clock(store)
         device.call(self._order_streams)
@@ -223,12 +224,16 @@ class Tables:
 
     def _catch_up(self) -> None:
         """Before the tables are read, reset the rows that have changed owner."""
-        for id_map, clock in list(self._clocks.values()):
-            if id_map.evicted != clock:
-                self._device.call(takes_turns(Tables._reset_evicted_rows), self)
-                return
+        evicting_calls = IdMap._evicting_calls
+        if self._evicting_calls == evicting_calls:
+            return
+        if any(id_map.evicted != clock for id_map, clock in list(self._clocks.values())):
+            self._device.call(takes_turns(Tables._reset_evicted_rows), self)
+        else:
+            self._evicting_calls = evicting_calls
 
     def _reset_evicted_rows(self) -> None:
+        evicting_calls = IdMap._evicting_calls
         for name, (id_map, clock) in self._clocks.items():
             if id_map.evicted == clock:
                 continue
@@ -245,6 +250,7 @@ class Tables:
                     reset()
                     self._note_clock(store)
                     self._forget_gradients(name, rows)
+        self._evicting_calls = evicting_calls
 
     def _forget_gradients(self, table: str, rows: np.ndarray) -> None:
         if len(rows) and (watcher := self._watcher()):
@@ -284,8 +290,7 @@ class PooledLookups(Tables):
         A feature that feeds two tables is keyed `feature@table`. Keys that no table reads are ignored.
         With `features`, only those are looked up, and the batch needs no others.
         """
-        if self._clocks:
-            self._catch_up()
+        self._catch_up()
         with self._queue, self._ordering:
             plan = self._plan_of_features(features)
             batch = checked_batch(plan, batch)

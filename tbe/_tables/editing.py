@@ -80,6 +80,11 @@ def resized(
             moves = None if old.encoder is None else row_moves(old.encoder, encoder)
         except ValueError as error:
             raise ValueError(f"table {name!r}: {error}; make a new table for the new encoder") from None
+        if moves is not None and not len(moves[0]):
+            raise ValueError(
+                f"table {name!r}: the new encoder knows none of its ids, so every trained row would be lost; "
+                "give the encoder the ids to keep, or make a new table"
+            )
 
     store = old if size == old.table.num_embeddings and moves is None else _grown(old, table, seed)
     renumbered = np.zeros(0, INT64)

@@ -25,7 +25,9 @@ def random_table(name, rows, dim, **options):
 def small_bags(device, *, optimizer=None, bounds_check="raise", init=SMALL, **options):
     """One table, "f", that holds [[0, 1], [2, 3], [4, 5], [6, 7]]."""
     table = Table("f", *np.shape(init), init=np.array(init, np.float32), **options)
-    return EmbeddingBagCollection([table], optimizer=optimizer or SGD(), bounds_check=bounds_check, device=device)
+    return EmbeddingBagCollection(
+        [table], optimizer=optimizer or SGD(), bounds_check=bounds_check, device=device
+    )
 
 
 def random_ids(rng, tables, samples, longest=4):

@@ -8,7 +8,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import host, on
 from table_support import assert_close, keyed, normal, pooled, random_table, snapshot, state_of, weights_of
@@ -186,6 +186,7 @@ def test_tables_that_cannot_be_reset_refuse_after_an_eviction(tmp_path):
 
 @given(*[st.lists(st.sampled_from("abcdefg"), min_size=1, unique=True)] * 2)
 def test_rows_and_state_follow_their_ids_to_another_vocabulary(old, new):
+    assume(set(old) & set(new))
     check_rows_follow("cpu", old, new)
 
 

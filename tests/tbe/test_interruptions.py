@@ -25,7 +25,7 @@ from tbe import EmbeddingBagCollection, Table
 
 
 def with_handler_at(instruction, call, handler, counting_from):
-    """Run `call`, and send a signal before that instruction of it. Returns if it came, and what was raised."""
+    """Run `call`, and send a signal before that instruction of it. Say if it came, and what was raised."""
     remaining, started = instruction, counting_from is None
 
     def trace(frame, event, argument):
@@ -130,7 +130,7 @@ def test_an_exception_leaves_whole_steps_and_a_usable_collection(threads, how):
     for error in every_point(counter.call, interrupt):
         outcomes.add((error is not None, counter.check() - before))
         before = counter.check()
-    assert outcomes == {(True, 0), (True, 1), (False, 1)}
+    assert outcomes == {(True, 0), (True, 1)}
     before = counter.check()
     counter.call()
     assert counter.check() == before + 1

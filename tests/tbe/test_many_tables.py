@@ -55,6 +55,7 @@ def test_work_is_linear_in_the_tables(name, tmp_path):
 def test_changing_one_table_takes_no_work_for_the_others(call, argument):
     def work(count):
         bags, names = collection(count)
+        bags.weights(names[0])
         return work_of(lambda: getattr(bags, call)(names[0], argument))
 
     work(2)

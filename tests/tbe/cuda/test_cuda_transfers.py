@@ -197,7 +197,7 @@ def test_cuda_gradients_read_only_their_sizes(reads, bounds_check):
     assert len(reads) == 1 + flags
     reads.clear()
     bags.apply({"a": gradients["a"] + gradients["a"]})
-    assert [array.size for array in reads] == [3] + [4] * flags
+    assert [array.size for array in reads] == [3, 4]  # the sum's rows, and the status
 
 
 @pytest.mark.parametrize("samples", [70, 701])

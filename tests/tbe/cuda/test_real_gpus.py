@@ -123,7 +123,7 @@ CALLS = {
     "segment_sum": lambda d, put, path: jagged.segment_sum(put(ROWS), put([0, 1, 4])),
     "softmax": lambda d, put, path: jagged.segment_softmax(put(ROWS), put([0, 1, 4])),
     "top_k": lambda d, put, path: jagged.top_k(put(ROWS[:2]), put(ROWS), 2),
-    "hash_ids": lambda d, put, path: jagged.hash_ids(put([1, 2]), 9),
+    "hash_ids": lambda d, put, path: jagged.Hasher(9)(put([1, 2])),
     "vocabulary": lambda d, put, path: jagged.Vocabulary([5, 7])(put([7, 1])),
     "unique_ids": lambda d, put, path: jagged.unique_ids(put([5, 3, 5])),
     "padding": lambda d, put, path: jagged.jagged_to_padded_dense(put([1, 2, 3]), put([0, 1, 3])),
