@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 
 from jagged.backend.compiler.emitter import Buffer, Emitter, Piece, Vector
-from jagged.backend.compiler.primitives import CPU_VECTOR_WIDTH, primitive
+from jagged.backend.compiler.primitives import CPU_VECTOR_WIDTH, ROW, primitive
 from jagged.backend.formats import Dense, Format
 from jagged.backend.rows import RowShape, RowSum
 
@@ -30,11 +30,13 @@ class Tile:
     def queries(self) -> int:
         return self.vectors * self.width
 
-
-TILES = {
-    "cpu": Tile(8 if CPU_VECTOR_WIDTH == 16 else 6, 2, CPU_VECTOR_WIDTH, 1),
-    "cuda": Tile(8, 1, 4, 4),
-}
+    @staticmethod
+    def on(device: str, queries: int) -> "Tile":
+        if device == "cuda":
+            return Tile(8, 1, 4, 4)
+        if queries <= CPU_VECTOR_WIDTH:
+            return Tile(12, 1, CPU_VECTOR_WIDTH, 1)
+        return Tile(8 if CPU_VECTOR_WIDTH == 16 else 6, 2, CPU_VECTOR_WIDTH, 1)
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,11 @@ class Scoring:
     @property
     def shape(self) -> RowShape:
         """It is the same for every format, so that a score's bits depend on the numbers alone."""
-        return RowShape.on("cpu", self.dim) if self.device == "cpu" else RowShape(self.dim, 4, 1, 16)
+        return (
+            RowShape(self.dim, CPU_VECTOR_WIDTH, 1, 8)
+            if self.device == "cpu"
+            else RowShape(self.dim, 4, 1, 16)
+        )
 
     @property
     def floats(self) -> Dense:
@@ -86,24 +92,57 @@ def _factor(m: Emitter, scoring: Scoring, source: Format, address: Vector) -> Ve
     return m.constant(1, np.float32) / m.where(length < _LEAST_LENGTH, _LEAST_LENGTH, length)
 
 
-@primitive(types.float32)
-def score_row(
-    m: Emitter, scoring: Scoring, source: Format, /, query: Vector, row: Vector, bias: Vector
-) -> Vector:
-    """The score of the row at one address for the query at another. Every returned score comes from here."""
+def _similarities(
+    m: Emitter, scoring: Scoring, source: Format, query: Vector, rows: list[Vector]
+) -> list[Vector]:
+    """The inner product, or cosine, of a query with each row. Every score is one of these plus a bias.
+
+    The rows advance together, since each one's sum must wait for its own previous step.
+    """
     shape = scoring.shape
+    zero = m.constant(0, np.float32)
     read_query = scoring.floats.reader(m, query)
-    read_row = source.reader(m, row)
-    sums = m.buffer(shape.width)
-    m.write(sums, 0, m.constant([0] * shape.width, np.float32))
-    total = RowSum(m, shape)
+    readers = [source.reader(m, row) for row in rows]
+    totals = [RowSum(m, shape) for _ in rows]
     for piece in shape.pieces(m):
-        if piece.width == shape.width:
-            m.write(sums, 0, m.multiply_add(read_query(piece), read_row(piece), m.read(sums, 0, shape.width)))
-        else:
-            total.add(piece, m.multiply_add(read_query(piece), read_row(piece), m.constant(0, np.float32)))
-    total.add(Piece(0, 0, shape.width), m.read(sums, 0, shape.width))
-    return m.multiply_add(total.result(), _factor(m, scoring, source, row), bias)
+        numbers = read_query(piece)
+        for read, total in zip(readers, totals):
+            if piece.width == shape.width:
+                so_far = m.read(total.vector, 0, shape.width)
+                m.write(total.vector, 0, m.multiply_add(numbers, read(piece), so_far))
+            else:
+                total.add(piece, m.multiply_add(numbers, read(piece), zero))
+    products = [total.result() for total in totals]
+    if not scoring.cosine:
+        return products
+    # A plain product might be fused with the sum that follows it, in one kernel and not in another.
+    return [m.multiply_add(x, _factor(m, scoring, source, row), zero) for x, row in zip(products, rows)]
+
+
+@primitive(types.float32)
+def similarity(m: Emitter, scoring: Scoring, source: Format, /, query: Vector, row: Vector) -> Vector:
+    """That of the query at one address and the row at another."""
+    return _similarities(m, scoring, source, query, [row])[0]
+
+
+@primitive()
+def similarities(
+    m: Emitter,
+    scoring: Scoring,
+    count: int,
+    /,
+    out: Buffer,
+    slot: Vector,
+    query: Vector,
+    first: Vector,
+    last: Vector,
+) -> None:
+    """Write those of `count` stored rows, from the address `first` on, to `out`. None past `last` is read."""
+    row_bytes = scoring.stored.row_bytes(scoring.dim)
+    rows = [first + i * row_bytes for i in range(count)]
+    rows = [m.where(row < last, row, last) for row in rows]
+    for i, value in enumerate(_similarities(m, scoring, scoring.stored, query, rows)):
+        m.write(out, slot + i, value)
 
 
 @primitive()
@@ -125,6 +164,7 @@ def decode_row(
 def bound_tile(
     m: Emitter,
     scoring: Scoring,
+    tile: Tile,
     /,
     hopes: Buffer,
     rows: Vector,
@@ -140,10 +180,9 @@ def bound_tile(
     `columns` lie `stride` bytes apart. A vector thus holds one column of several queries, and one number of
     a row serves them all, as in any fast matrix product.
 
-    That adds in another order than `score_row` does, and so rounds otherwise. Each sum therefore starts from
+    That adds in another order than `similarity` does, and so rounds otherwise. Each sum therefore starts from
     the most that the two can differ by: the query's slack times the row's sum of magnitudes.
     """
-    tile = TILES[scoring.device]
     alignment = scoring.floats.alignment
     pairs = [(row, vector) for row in range(tile.rows) for vector in range(tile.vectors)]
     sums = {pair: m.buffer(tile.width) for pair in pairs}
@@ -180,6 +219,12 @@ def bound_tile(
         m.write(hopes, vector * tile.width, m.cast(bits, np.float32))
         found.add(Piece(0, 0, tile.width), m.cast(bits, np.float32))
     return found.result()
+
+
+@primitive(ROW)
+def scratch(m: Emitter, size: int, /) -> Buffer:
+    """Floats of the thread's own, not initialized."""
+    return m.buffer(size)
 
 
 @primitive(types.float32)

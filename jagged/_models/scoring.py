@@ -14,15 +14,25 @@ from typing import NamedTuple
 import numpy as np
 
 from jagged._models.bags_of_ids import IdBags, first_above
-from jagged._models.score_rows import TILES, Scoring, bound_tile, decode_row, element, score_row
+from jagged._models.score_rows import (
+    Scoring,
+    Tile,
+    bound_tile,
+    decode_row,
+    element,
+    scratch,
+    similarities,
+    similarity,
+)
 from jagged._models.selection import Buffers, append
 from jagged._ops.layout import span
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import ItemKernel, inline, item_kernel
-from jagged.backend.rows import RowShape, new_row, prefetch_row
+from jagged.backend.rows import prefetch_row
 
 ROWS_PER_ITEM = {"cpu": 96, "cuda": 1}  # a CPU keeps them in its cache; a GPU wants many threads
-_ROWS_AHEAD = 8
+_ROWS_TOGETHER = 2
+_ROWS_AHEAD = 16  # how far the CPU prefetches
 _BANNED = np.float32(-np.inf)
 _NO_BIAS = np.float32(0)
 
@@ -79,10 +89,13 @@ def _offer(queries: Queries, buffers: Buffers, query: int, row: int, score: floa
 
 @functools.cache
 def stored_rows_kernel(scoring: Scoring) -> ItemKernel:
-    score_of = score_row(scoring, scoring.stored)
     row_bytes = scoring.stored.row_bytes(scoring.dim)
     query_bytes = 4 * scoring.padded_dim
     run = ROWS_PER_ITEM[scoring.device]
+    together = min(run, _ROWS_TOGETHER)
+    new_found = scratch(run)
+    find = similarities(scoring, together)
+    element_of = element()
 
     @item_kernel
     def score_stored_rows(
@@ -91,10 +104,15 @@ def stored_rows_kernel(scoring: Scoring) -> ItemKernel:
         """An item is a run of rows for one query."""
         query = item % queries.size
         first = item // queries.size * run
+        stop = min(first + run, block.size)
         query_at = queries.address + query * query_bytes
+        last_at = block.address + (stop - 1) * row_bytes
+        found = new_found()
+        for i in range(first, stop, together):
+            find(found, i - first, query_at, block.address + i * row_bytes, last_at)
         bar = buffers.bars[query]
-        for i in range(first, min(first + run, block.size)):
-            score = score_of(query_at, block.address + i * row_bytes, _bias_of(block, i))
+        for i in range(first, stop):
+            score = element_of(found, i - first) + _bias_of(block, i)
             if score > bar:  # which NaN never is
                 _offer(queries, buffers, query, block.first + i, score, block.first + i)
 
@@ -106,24 +124,25 @@ def decode_kernel(scoring: Scoring) -> ItemKernel:
     decode = decode_row(scoring)
     row_bytes = scoring.stored.row_bytes(scoring.dim)
     float_bytes = 4 * scoring.padded_dim
+    prefetch = prefetch_row(row_bytes)
 
     @item_kernel
     def decode_rows(i: int, lane: int, lanes: int, block: Block, decoded: int, facts: int) -> None:
+        prefetch(block.address + (i + _ROWS_AHEAD) * row_bytes)
         decode(block.address + i * row_bytes, decoded + i * float_bytes, facts + 12 * i, _bias_of(block, i))
 
     return decode_rows
 
 
 @functools.cache
-def tiles_kernel(scoring: Scoring) -> ItemKernel:
-    tile = TILES[scoring.device]
+def tiles_kernel(scoring: Scoring, tile: Tile) -> ItemKernel:
     tile_rows = tile.rows
     tile_queries = tile.queries
     run = max(ROWS_PER_ITEM[scoring.device], tile_rows)
     row_bytes = 4 * scoring.padded_dim
-    new_hopes = new_row(RowShape(tile_queries, tile.width, 1, tile.vectors))
-    bound = bound_tile(scoring)
-    score_of = score_row(scoring, scoring.floats)
+    new_hopes = scratch(tile_queries)
+    bound = bound_tile(scoring, tile)
+    similarity_of = similarity(scoring, scoring.floats)
     element_of = element()
 
     @item_kernel
@@ -160,7 +179,7 @@ def tiles_kernel(scoring: Scoring) -> ItemKernel:
                 while bits and i < block.size:
                     if bits & 1:
                         query_at = queries.address + query * row_bytes
-                        score = score_of(query_at, block.address + i * row_bytes, _bias_of(block, i))
+                        score = similarity_of(query_at, block.address + i * row_bytes) + _bias_of(block, i)
                         if score > buffers.bars[query]:
                             _offer(queries, buffers, query, block.first + i, score, block.first + i)
                     bits >>= 1
@@ -171,7 +190,7 @@ def tiles_kernel(scoring: Scoring) -> ItemKernel:
 
 @functools.cache
 def candidates_kernel(scoring: Scoring) -> ItemKernel:
-    score_of = score_row(scoring, scoring.stored)
+    similarity_of = similarity(scoring, scoring.stored)
     row_bytes = scoring.stored.row_bytes(scoring.dim)
     query_bytes = 4 * scoring.padded_dim
     prefetch = prefetch_row(row_bytes)
@@ -194,7 +213,7 @@ def candidates_kernel(scoring: Scoring) -> ItemKernel:
         query = pair // queries.pair_stride
         if (number == 0 or pairs[number - 1] != pair) and 0 <= query < queries.size:
             row_at = block.address + int(places[i]) * row_bytes
-            score = score_of(queries.address + query * query_bytes, row_at, _bias_of(block, i))
+            score = similarity_of(queries.address + query * query_bytes, row_at) + _bias_of(block, i)
             if score > _BANNED:
                 _offer(queries, buffers, query, pair - query * queries.pair_stride, score, number)
 

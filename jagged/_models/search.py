@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jagged._models.bags_of_ids import IdBags
-from jagged._models.score_rows import TILES, Scoring
+from jagged._models.score_rows import Scoring, Tile
 from jagged._models.scoring import (
     ROWS_PER_ITEM,
     Block,
@@ -38,8 +38,8 @@ class _Tiles:
     def __init__(self, device: Device, scoring: Scoring, floats: Array, size: int) -> None:
         self.device = device
         self.scoring = scoring
-        tile = TILES[device.name]
         count = len(floats)
+        self.tile = tile = Tile.on(device.name, count)
         self.groups = -(-count // tile.queries)
         # With an odd number of groups, the columns do not all compete for the same sets of the cache.
         width = (self.groups | 1) * tile.queries
@@ -62,9 +62,9 @@ class _Tiles:
         facts = device.address(self.facts)
         size = 4 * self.scoring.dim * block.size
         device.launch(decode_kernel(self.scoring), block.size, block, decoded, facts, work=2 * size)
-        run = max(ROWS_PER_ITEM[device.name], TILES[device.name].rows)
+        run = max(ROWS_PER_ITEM[device.name], self.tile.rows)
         device.launch(
-            tiles_kernel(self.scoring),
+            tiles_kernel(self.scoring, self.tile),
             -(-block.size // run) * self.groups,
             block._replace(address=decoded),
             facts,

@@ -79,7 +79,6 @@ def float_format(items: Array) -> Dense | None:
     return Dense.on(device.name, items.dtype.type.__name__, address, items.shape[1] * items.itemsize)
 
 
-@follows_data
 def rank(
     queries: ArrayLike,
     rows: Array,
