@@ -19,7 +19,12 @@ from jagged import JaggedTensor, KeyedJaggedTensor
 from optim import Adagrad, Adam
 from tbe import EmbeddingBagCollection, Table
 
-USERS, ITEMS, DIM, BATCH, CANDIDATES, MAX_LENGTH = 200_000, 200_000, 64, 1024, 50, 200
+USERS = 200_000
+ITEMS = 200_000
+DIM = 64
+BATCH = 1024
+CANDIDATES = 50
+MAX_LENGTH = 200
 SETTINGS = {"lr": 0.05, "eps": 1e-4}
 
 
@@ -36,7 +41,8 @@ class Samples(NamedTuple):
 
 def draw(rng: np.random.Generator, histories: Iterable[str]) -> Samples:
     lengths = np.minimum(rng.geometric(1 / 25, BATCH), MAX_LENGTH)
-    user, candidates = rng.integers(USERS, size=BATCH), rng.integers(1, ITEMS, (BATCH, CANDIDATES))
+    user = rng.integers(USERS, size=BATCH)
+    candidates = rng.integers(1, ITEMS, (BATCH, CANDIDATES))
     history = JaggedTensor(rng.integers(1, ITEMS, lengths.sum()), lengths=lengths)
     batch = KeyedJaggedTensor.from_frame(
         {"user": user, **dict.fromkeys(histories, history), "item": candidates}
@@ -62,7 +68,8 @@ def two_tower(bags: EmbeddingBagCollection, batch: KeyedJaggedTensor) -> None:
 
 def attention(bags: EmbeddingBagCollection, batch: KeyedJaggedTensor) -> None:
     """The history is in the batch twice, as keys and as values, so that its two gradients share a step."""
-    query, offsets = bags(batch, features=["user"])["user"], batch["keys"].offsets()
+    query = bags(batch, features=["user"])["user"]
+    offsets = batch["keys"].offsets()
     weights = jagged.segment_softmax(bags.scores(batch, {"keys": query})["keys"], offsets)
     batch = batch.with_weights({"values": weights})
     tower = bags(batch, features=["values"])["values"]
@@ -90,17 +97,16 @@ def torch_attention(users: torch.Tensor, items: torch.Tensor, samples: Samples) 
 
 
 def step_row(label: str, ours: Callable[..., None], tower: Tower, histories: dict[str, str]) -> list[str]:
-    rng, scaled = np.random.default_rng(0), {"init": "normal", "init_scale": 0.2}
+    rng = np.random.default_rng(0)
+    scaled = {"init": "normal", "init_scale": 0.2}
     tables = [
         Table("user", USERS, DIM, **scaled),
         Table("items", ITEMS, DIM, features={**histories, "item": "sum"}, **scaled),
     ]
     bags = EmbeddingBagCollection(tables, optimizer=Adagrad(**SETTINGS), seed=0)
     users, items = (torch.tensor(bags.weights(table), requires_grad=True) for table in tables)
-    optimizer, samples = (
-        torch.optim.Adagrad([users, items], **SETTINGS),
-        [draw(rng, histories) for _ in range(BATCHES)],
-    )
+    optimizer = torch.optim.Adagrad([users, items], **SETTINGS)
+    samples = [draw(rng, histories) for _ in range(BATCHES)]
 
     def theirs(b: int) -> None:
         candidates = functional.embedding(samples[b].candidates, items, sparse=True)
@@ -129,11 +135,15 @@ def steps() -> str:
 
 def dense_row(*widths: int) -> list[str]:
     """The layers and biases of a network."""
-    rng, (lr, beta1, beta2, eps) = np.random.default_rng(0), (0.001, 0.9, 0.999, 1e-8)
+    rng = np.random.default_rng(0)
+    lr = 0.001
+    beta1, beta2 = 0.9, 0.999
+    eps = 1e-8
     shapes = [shape for pair in itertools.pairwise(widths) for shape in (pair, pair[1:])]
     params, grads = ({str(i): rng.standard_normal(s, np.float32) for i, s in enumerate(shapes)} for _ in "pg")
     optimizer = Adam(lr=lr, betas=(beta1, beta2), eps=eps)
-    state, t = optimizer.init(params), 0
+    state = optimizer.init(params)
+    t = 0
     plain = [(w.copy(), grads[key], np.zeros_like(w), np.zeros_like(w)) for key, w in params.items()]
 
     def in_numpy(_: int) -> None:

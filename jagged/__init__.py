@@ -19,6 +19,7 @@ from jagged._models.history import History
 from jagged._models.metrics import ranking_metrics
 from jagged._models.sampler import NegativeSampler
 from jagged._models.top_k import top_k
+from jagged._ops.attention import segment_attention, segment_attention_backward
 from jagged._ops.bucketize import Bucketized, block_bucketize
 from jagged._ops.index_select import (
     jagged_index_select,
@@ -64,6 +65,8 @@ __all__ = [
     "offsets_from_lengths",
     "positions_in_bag",
     "ranking_metrics",
+    "segment_attention",
+    "segment_attention_backward",
     "segment_dot",
     "segment_repeat",
     "segment_softmax",

@@ -77,6 +77,16 @@ def keep_last(bags: Bags, n: int) -> Bags:
     return [bag[max(len(bag) - n, 0) :] for bag in bags]
 
 
+def drop_first(bags: Bags, n: int) -> Bags:
+    """Each bag without its first `n` values."""
+    return [bag[n:] for bag in bags]
+
+
+def drop_last(bags: Bags, n: int) -> Bags:
+    """Each bag without its last `n` values."""
+    return [bag[: max(len(bag) - n, 0)] for bag in bags]
+
+
 def to_padded_dense(
     values: np.ndarray, lengths: Sequence[int], max_length: int, padding_value: float = 0
 ) -> np.ndarray:
@@ -141,6 +151,78 @@ def segment_softmax_backward(grad: np.ndarray, output: np.ndarray, lengths: Sequ
     return output * (grad - segment_repeat(mean, lengths))
 
 
+def _attention_weights(
+    q: np.ndarray, k: np.ndarray, causal: bool, scale: float, activation: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """For one head of one bag: the matrix of weights, and each weight's slope in its own score.
+
+    Softmax's slope leaves out the normalizing sum, which the backward pass accounts for.
+    """
+    scores = scale * q @ k.T
+    visible = np.tri(len(q), dtype=bool) if causal else np.ones(scores.shape, bool)
+    if activation == "silu":
+        sigmoid = (1 + np.tanh(scores / 2)) / 2
+        slopes = sigmoid * (1 + scores * (1 - sigmoid))
+        return np.where(visible, scores * sigmoid, 0), np.where(visible, slopes, 0)
+    scores = np.where(visible, scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=1, keepdims=True, initial=-np.inf))
+    weights /= weights.sum(axis=1, keepdims=True)
+    return weights, weights
+
+
+def _heads_of_bags(lengths: Sequence[int], heads: int) -> list[tuple[slice, int]]:
+    """An index into `(N, heads, dim)` for each head of each bag."""
+    offsets = offsets_from_lengths(lengths)
+    return [(slice(offsets[b], offsets[b + 1]), head) for b in range(len(lengths)) for head in range(heads)]
+
+
+def segment_attention(
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    lengths: Sequence[int],
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    activation: str = "softmax",
+) -> np.ndarray:
+    """Self-attention within each bag, head by head, in float64."""
+    q, k, v = (array.astype(np.float64) for array in (q, k, v))
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    out = np.zeros(v.shape)
+    for rows in _heads_of_bags(lengths, q.shape[1]):
+        weights, _ = _attention_weights(q[rows], k[rows], causal, scale, activation)
+        out[rows] = weights @ v[rows]
+    return out
+
+
+def segment_attention_backward(
+    grad: np.ndarray,
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    lengths: Sequence[int],
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    activation: str = "softmax",
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The gradients of the q, k and v of `segment_attention`."""
+    grad, q, k, v = (array.astype(np.float64) for array in (grad, q, k, v))
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    dq, dk, dv = (np.zeros(array.shape) for array in (q, k, v))
+    for rows in _heads_of_bags(lengths, q.shape[1]):
+        weights, slopes = _attention_weights(q[rows], k[rows], causal, scale, activation)
+        weight_grads = grad[rows] @ v[rows].T
+        if activation == "softmax":  # raising one weight lowers the others
+            weight_grads -= (weights * weight_grads).sum(axis=1, keepdims=True)
+        score_grads = slopes * weight_grads
+        dq[rows] = scale * score_grads @ k[rows]
+        dk[rows] = scale * score_grads.T @ q[rows]
+        dv[rows] = weights.T @ grad[rows]
+    return dq, dk, dv
+
+
 def positions_in_bag(lengths: Sequence[int]) -> np.ndarray:
     """Each value's position within its bag."""
     return np.array([position for length in lengths for position in range(length)], np.int64)
@@ -168,10 +250,11 @@ def block_bucketize(
         edges = [int(edge) for edge in boundaries[key_of_bag[b]]]
         for x in bag.tolist():
             x %= 2 ** (8 * bag.itemsize)  # read as unsigned
-            bucket, local = x % buckets, x // buckets
+            local, bucket = divmod(x, buckets)
             for p in range(buckets):
                 if edges[p] <= x < edges[p + 1]:
-                    bucket, local = p, x - edges[p]
+                    bucket = p
+                    local = x - edges[p]
             out[bucket * len(bags) + b].append((local, place))
             place += 1
     return out

@@ -37,13 +37,14 @@ def _from_matrix(matrix: object) -> tuple[Array, Array]:
     return rows.indices, rows.indptr
 
 
-def _from_array(array: Array, name: str) -> tuple[Array, Array | None]:
+def _from_array(array: Array, name: str, num_items: int | None) -> tuple[Array, Array | None]:
     if array.ndim == 1:
         return array, None
     if array.ndim != 2:
         raise ValueError(f"{name} must be 2-D, with a row of ids for each query, got shape {array.shape}")
     device = device_of(array)
-    if device is CPU and array.shape[1] > 2 and array.size and (array.min(), array.max()) == (0, 1):
+    may_be_mask = device is CPU and len(array) and array.shape[1] > 2 and num_items in (None, array.shape[1])
+    if may_be_mask and array.min() == 0 and array.max() == 1:
         raise ValueError(
             f"{name} holds only 0 and 1, like a mask, but its entries are read as ids; "
             "give scipy.sparse.csr_array(mask), or the ids as lists"
@@ -51,24 +52,32 @@ def _from_array(array: Array, name: str) -> tuple[Array, Array | None]:
     return array.ravel(), device.xp.arange(len(array) + 1) * array.shape[1]
 
 
-def _read(bags: BagsLike, name: str) -> tuple[Array, Array | None]:
+def _read(bags: BagsLike, name: str, num_items: int | None) -> tuple[Array, Array | None]:
     """The values, and their offsets unless they are one flat sequence."""
     if isinstance(bags, JaggedTensor):
         return bags.values(), bags.offsets()
     if is_a(bags, "scipy.sparse", "sparray", "spmatrix"):
         return _from_matrix(bags)
     if device_of(bags) is not CPU or (type(bags) is np.ndarray and bags.dtype != object):
-        return _from_array(bags, name)  # type: ignore[arg-type]
-    column = read_column(name, bags).as_ids()
+        return _from_array(bags, name, num_items)  # type: ignore[arg-type]
+    column = read_column(name, bags)
+    if getattr(column.values, "dtype", None) != np.bool_:  # a mask must not pass for the ids 0 and 1
+        column = column.as_ids()
     if isinstance(column.values, Strings):
         raise TypeError(f"{name} holds text, such as {column.quote(0)}; give the items' rows, by an encoder")
     is_flat = column.lengths is None and column.present is None
     return column.values, None if is_flat else offsets_of(column.values_per_sample())
 
 
-def read_bags(bags: BagsLike, name: str, flat: Literal["one bag", "one each"] | None = None) -> IdBags:
+def read_bags(
+    bags: BagsLike,
+    name: str,
+    *,
+    num_items: int | None = None,
+    flat: Literal["one bag", "one each"] | None = None,
+) -> IdBags:
     """`bags`, on the device that holds them. `flat` says what a flat sequence of ids means, if anything."""
-    values, offsets = _read(bags, name)
+    values, offsets = _read(bags, name, num_items)
     if values.ndim != 1 or (values.dtype.kind not in "iu" and len(values)):
         raise TypeError(f"{name} must hold integer ids, got dtype {values.dtype} and shape {values.shape}")
     device = device_of(values)

@@ -61,7 +61,7 @@ def _mask(data: ArrayLike, num_items: int, device: Device) -> Array:
 
 def _pairs(bags: BagsLike, name: str, queries: Array, num_items: int, device: Device) -> IdBags:
     is_one = queries.ndim == 1
-    read = read_bags(bags, name, flat="one bag" if is_one else None)
+    read = read_bags(bags, name, num_items=num_items, flat="one bag" if is_one else None)
     require_count(read, name, 1 if is_one else len(queries))
     # Excluding what is no item changes no result, so that is not worth a wait for the GPU.
     if name != "exclude" or device_of(read.ids) is CPU:

@@ -223,6 +223,7 @@ def test_cuda_ignores_excluded_ids_that_name_no_item_and_reads_nothing(reads):
         (ValueError, "exclude must have a bag of ids for each query", {"exclude": [0]}),
         (ValueError, "exclude holds only 0 and 1", {"exclude": np.array([[0, 0, 1]])}),
         (TypeError, "among must hold integer ids", {"among": np.array([[True, True]])}),
+        (TypeError, "exclude must hold integer ids", {"queries": [1, 2], "exclude": pd.Series([True] * 3)}),
         (TypeError, "among holds text", {"among": [["fig"]]}),
         (IndexError, "among holds id -1 in bag 0", {"among": [[0, -1]]}),
         (ValueError, "among has 0 bags", {"among": []}),
