@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -51,9 +51,9 @@ def _check(
     device: Device,
     inputs: tuple[ArrayLike, ArrayLike, ArrayLike],
     offsets: ArrayLike,
-    causal: bool,
-    scale: float | None,
-    activation: Activation,
+    causal: bool = False,
+    scale: float | None = None,
+    activation: Activation = "softmax",
 ) -> tuple[Problem, list[np.dtype]]:
     """The checked arguments, and the dtypes for results that are shaped like q, k and v."""
     q, k, v = (_as_heads(data, name, device) for data, name in zip(inputs, "qkv"))
@@ -171,18 +171,11 @@ def segment_attention_backward(
 
 @follows_data
 def attention_forward(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    offsets: ArrayLike,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    activation: Activation = "softmax",
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, offsets: ArrayLike, **options: Any
 ) -> tuple[Array, Array]:
     """For autograd: the result before it is rounded to the dtype of `v`, and each query's normalizers."""
     device = shared_device(q=q, k=k, v=v, offsets=offsets)
-    problem, _ = _check(device, (q, k, v), offsets, causal, scale, activation)
+    problem, _ = _check(device, (q, k, v), offsets, **options)
     return _forward(problem)
 
 
@@ -195,14 +188,11 @@ def attention_backward(
     offsets: ArrayLike,
     out: ArrayLike,
     normalizers: ArrayLike,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    activation: Activation = "softmax",
+    **options: Any,
 ) -> tuple[Array, Array, Array]:
     """For autograd: the gradients, from what `attention_forward` returned, which can save a pass."""
     device = shared_device(grad=grad, q=q, k=k, v=v, offsets=offsets, out=out, normalizers=normalizers)
-    problem, dtypes = _check(device, (q, k, v), offsets, causal, scale, activation)
+    problem, dtypes = _check(device, (q, k, v), offsets, **options)
     grad = _shaped_like_v(problem, grad, "grad")
     out = _shaped_like_v(problem, out, "out")
     normalizers = device.contiguous(as_rows(normalizers, "normalizers", device), grad.dtype)

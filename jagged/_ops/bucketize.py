@@ -6,8 +6,6 @@ a CPU thread a range of them. No other bag writes to the same output bags, so th
 nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
@@ -160,17 +158,17 @@ def _as_blocks(block_sizes: ArrayLike, buckets: int) -> np.ndarray:
 
 @follows_data
 def block_bucketize(
-    lengths: ArrayLike,
-    indices: ArrayLike,
-    block_sizes: ArrayLike,
+    lengths: "ArrayLike",
+    indices: "ArrayLike",
+    block_sizes: "ArrayLike",
     num_buckets: int,
-    weights: ArrayLike | None = None,
+    weights: "ArrayLike | None" = None,
     *,
-    stride_per_key: Iterable[int] | None = None,
+    stride_per_key: "Iterable[int] | None" = None,
     keep_original_indices: bool = False,
     return_positions: bool = False,
     return_permute: bool = False,
-) -> Bucketized:
+) -> "Bucketized":
     """Split every bag among `num_buckets` buckets, keeping the order within a bag.
 
     With S = `block_sizes[key]`, an id x below `S * num_buckets` goes to bucket `x // S` as `x % S`.

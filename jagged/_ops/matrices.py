@@ -102,12 +102,12 @@ class Matrix:
     def pieces(self) -> Iterator[tuple[Integer, int]]:
         """The first column and the width of each vector that a row is cut into."""
         assert isinstance(self.columns, int)
-        whole, rest = divmod(self.columns, _PATCH_COLUMNS)
-        if whole:
-            for column in loop(self.m, whole * _PATCH_COLUMNS, _PATCH_COLUMNS):
-                yield column, _PATCH_COLUMNS
+        width = min(_PATCH_COLUMNS, 1 << (self.columns.bit_length() - 1))
+        whole, rest = divmod(self.columns, width)
+        for column in loop(self.m, whole * width, width):
+            yield column, width
         if rest:
-            yield whole * _PATCH_COLUMNS, rest
+            yield whole * width, rest
 
     def clear(self) -> None:
         for row in loop(self.m, self.rows):
@@ -129,15 +129,17 @@ def multiply(a: Matrix, b: Matrix, out: Matrix, *, add: bool) -> None:
     """out = a @ b, or out += a @ b, with the sizes of `out` and `b`. Only `a` may be a transposed view."""
     m = out.m
     for column, width in out.pieces():
+        # A vector of an odd width is slow, so the last piece's sums also cover some columns before it.
+        wide = 1 << (width - 1).bit_length()
         for first in loop(m, out.rows, _PATCH_ROWS):
             # A patch that passes the last row repeats that row, which takes no branch.
             rows = [smaller(m, first + i, out.rows - 1) for i in range(_PATCH_ROWS)]
-            sums = [Variable(filled(m, width)) for _ in rows]
+            sums = [Variable(filled(m, wide)) for _ in rows]
             for inner in loop(m, b.rows):
-                vector = b.read(inner, column, width)
+                vector = b.read(inner, column + width - wide, wide)
                 for row, total in zip(rows, sums):
                     total.value = m.multiply_add(a.read(row, inner), vector, total.value)
-            results = [total.value for total in sums]
+            results = [m.take(total.value, range(wide - width, wide)) for total in sums]
             if add:
                 results = [out.read(row, column, width) + result for row, result in zip(rows, results)]
             for row, result in zip(rows, results):
