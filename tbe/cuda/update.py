@@ -30,7 +30,7 @@ from tbe.cuda.group import RUN_SIZE, RUN_START, RUN_STOP, RUN_TABLE, Pairs, Runs
 TILE_BITS = 6
 TILE = 1 << TILE_BITS
 _MOST_AT_THE_TOP = 256  # sums in the highest level, which one group of lanes may have to add
-_THREADS = 1 << 20  # a few times what a large GPU holds at once; each group of lanes takes several runs
+_RUNS_PER_ITEM = 8  # at most; starting a group of lanes costs half as much as stepping a row
 _ONE = np.float32(1)
 
 
@@ -202,7 +202,7 @@ def compile_step_runs(
             arguments = runs, step, batch.status, TILE ** (level + 1), below, out
             launches.append(device.prepare(kernels.sum_sums, counts[level], *arguments, lanes=lanes))
             below = out
-        items = min(len(runs.listed) // RUN_SIZE, _THREADS // lanes)
+        items = -(-len(runs.listed) // (RUN_SIZE * _RUNS_PER_ITEM))
         launches.append(
             device.prepare(kernels.step_runs, items, items, runs, step, tiles, batch.status, lanes=lanes)
         )
