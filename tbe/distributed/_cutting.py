@@ -1,132 +1,152 @@
-"""Cutting a rank's bags among the shards: one pass counts the ids, and a second puts them in order."""
+"""Cutting a rank's bags among the shards: one pass counts the ids, and a second puts them in order.
+
+The kernels are `@njit` functions for the CPU. A thread owns a `Cut`, and no two cuts share a slot.
+"""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
-from jagged._containers.view import BatchView
 from jagged._ops.bucketize import block_of
 from jagged.backend.devices import CPU
-from jagged.backend.dtypes import INT32, INT64
+from jagged.backend.dtypes import INT32, INT64, Array
 from jagged.backend.kernels import inline, item_kernel
 from tbe.distributed._routes import Routes
 
-_FEW = 3  # row shards; up to here a pass for each is quicker than finding each id's shard
-_APART = 8  # cursors; those of different threads lie on different cache lines
+_FEW_SHARDS = 3  # Up to here, a pass for each row shard is quicker than finding each id's shard.
+_SPACING = 8  # between cursors, so that those of different threads lie on different cache lines
+
+
+class Bags(NamedTuple):
+    """A batch as the kernels read it. They trust the first two arrays."""
+
+    stored: np.ndarray  # by output and sample: which bag it has
+    offsets: np.ndarray
+    ids: np.ndarray
+
+
+class Cut(NamedTuple):
+    """One pass over an output's ids. It takes `height` rows from `top`, and each `block` is a shard."""
+
+    output: int
+    table_rows: int
+    padding: int
+    top: int
+    height: int
+    block: int
+    first_shard: int  # among the shards of all outputs
 
 
 @inline
-def _bag(offsets: np.ndarray, bag: int) -> tuple[np.uint64, np.uint64]:
-    return np.uint64(offsets[np.uint64(bag)]), np.uint64(offsets[np.uint64(bag + 1)])
+def _bounds(bags: Bags, output: int, sample: int) -> tuple[np.uint64, np.uint64]:
+    """Where a bag's ids are. Numba indexes faster with unsigned numbers, which cannot wrap around."""
+    bag = bags.stored[output, sample]
+    return np.uint64(bags.offsets[np.uint64(bag)]), np.uint64(bags.offsets[np.uint64(bag + 1)])
 
 
 @inline
-def _below(row: int, rows: int) -> bool:
-    """Unsigned, so that one comparison finds negative rows too."""
+def _is_within(row: int, rows: int) -> bool:
+    """The comparison is unsigned, so that it finds negative rows too."""
     return bool(np.uint64(row) < np.uint64(rows))
 
 
 @item_kernel
 def _count(
-    cut: int, lane: int, lanes: int, cuts: np.ndarray, slots: np.ndarray, bags: np.ndarray,
-    offsets: np.ndarray, ids: np.ndarray, lengths: np.ndarray, bad: np.ndarray,
-) -> None:  # fmt: skip
-    output, rows, padding, top, height, block, first = cuts[cut]
-    inverse, skipped = 1 / block, 0
-    for sample in range(bags.shape[1]):
-        start, stop = _bag(offsets, bags[output, sample])
+    cut: int, lane: int, lanes: int, cuts: Array, slots: Array, bags: Bags, lengths: Array, bad: Array
+) -> None:
+    output, table_rows, padding, top, height, block, first_shard = cuts[cut]
+    ids = bags.ids
+    inverse = 1 / block
+    skipped = 0
+    for sample in range(bags.stored.shape[1]):
+        start, stop = _bounds(bags, output, sample)
         kept = 0
         for i in range(start, stop):
-            kept += _below(ids[i] - top, height) & (ids[i] != padding)
-            skipped += not _below(ids[i], rows)
-        if block == height:
-            lengths[slots[first], sample] = kept
+            kept += _is_within(ids[i] - top, height) & (ids[i] != padding)
+            skipped += not _is_within(ids[i], table_rows)
+        if block == height:  # The cut is one shard.
+            lengths[slots[first_shard], sample] = kept
             continue
         for i in range(start, stop):
-            if _below(ids[i], rows) & (ids[i] != padding):
-                slot = slots[np.uint64(first + block_of(ids[i], inverse))]
+            if _is_within(ids[i], table_rows) & (ids[i] != padding):
+                slot = slots[np.uint64(first_shard + block_of(ids[i], inverse))]
                 lengths[np.uint64(slot), np.uint64(sample)] += 1
     bad[cut] = skipped
 
 
 @item_kernel
 def _scatter(
-    cut: int, lane: int, lanes: int, cuts: np.ndarray, slots: np.ndarray, bags: np.ndarray,
-    offsets: np.ndarray, ids: np.ndarray, cursors: np.ndarray, out: np.ndarray, origins: np.ndarray,
-) -> None:  # fmt: skip
-    output, _, padding, top, height, block, first = cuts[cut]
-    inverse, to = 1 / block, cursors[first * _APART]
-    for sample in range(bags.shape[1]):
-        start, stop = _bag(offsets, bags[output, sample])
+    cut: int, lane: int, lanes: int, cuts: Array, bags: Bags, cursors: Array, out: Array, origins: Array
+) -> None:
+    output, _, padding, top, height, block, first_shard = cuts[cut]
+    ids = bags.ids
+    inverse = 1 / block
+    cursor = cursors[first_shard * _SPACING]
+    spare = len(out) - 1 - cut * _SPACING
+    for sample in range(bags.stored.shape[1]):
+        start, stop = _bounds(bags, output, sample)
         for i in range(start, stop):
             row = int(ids[i]) - top
-            wanted = _below(row, height) & (ids[i] != padding)
+            wanted = _is_within(row, height) & (ids[i] != padding)
             if block != height and wanted:
-                part = block_of(row, inverse)
-                row, to = row - part * block, cursors[np.uint64((first + part) * _APART)]
-                cursors[np.uint64((first + part) * _APART)] = to + 1
-            # With no branch to mispredict: an id that is not wanted is written to a spare place.
-            place = np.uint64(to * wanted + (len(out) - 1 - cut * _APART) * (1 - wanted))
+                shard = block_of(row, inverse)
+                row -= shard * block
+                own_cursor = np.uint64((first_shard + shard) * _SPACING)
+                cursor = cursors[own_cursor]
+                cursors[own_cursor] = cursor + 1
+            # An id that is not wanted goes to a spare place. A branch here would often be mispredicted.
+            place = np.uint64(cursor * wanted + spare * (1 - wanted))
             out[place] = row
             if len(origins):
                 origins[place] = i
-            to += wanted
+            cursor += wanted
 
 
 class Cutter:
-    """A cut takes `height` rows of an output's table from `top`, and gives each `block` of them a slot.
-
-    Slots are numbered in the order in which they are sent: by rank, and then as in the routes.
-    """
+    """Slots are numbered in the order in which they are sent: by rank, and then as in the routes."""
 
     def __init__(self, routes: Routes) -> None:
         self.routes = routes
-        numbers = {(s.output, s.part): n for n, s in enumerate(itertools.chain(*routes.slots))}
-        self.slots_of = [[numbers[o, part] for part in range(len(s))] for o, s in enumerate(routes.shards)]
+        self.slots_of: list[list[int]] = [[] for _ in routes.shards]  # by output, then by shard
+        for number, slot in enumerate(itertools.chain(*routes.slots)):
+            self.slots_of[slot.output].append(number)
         self._slots = np.array(list(itertools.chain(*self.slots_of)), INT64)
-        cuts, first, self._first_cuts = list[tuple[int, ...]](), 0, list[int]()
-        for index, (output, shards) in enumerate(zip(routes.outputs, routes.shards)):
-            table = output.table
-            about = index, table.num_embeddings, -1 if table.padding_idx is None else table.padding_idx
+        self.needs_int64 = any(len(shards[0].rows) > 2**31 for shards in routes.shards)
+
+        cuts: list[Cut] = []
+        self._first_cuts = []  # of each output
+        first_shard = 0
+        for output, shards in enumerate(routes.shards):
+            table = routes.schema.outputs[output].table
+            rows = table.num_embeddings
+            padding = -1 if table.padding_idx is None else table.padding_idx
             self._first_cuts.append(len(cuts))
-            if routes.by_row[index] and len(shards) > _FEW:
-                cuts.append((*about, 0, table.num_embeddings, len(shards[0].rows), first))
+            if routes.by_row[output] and len(shards) > _FEW_SHARDS:
+                cuts.append(Cut(output, rows, padding, 0, rows, len(shards[0].rows), first_shard))
             else:
-                cuts += [(*about, s.rows.start, *[len(s.rows)] * 2, first + i) for i, s in enumerate(shards)]
-            first += len(shards)
+                for number, shard in enumerate(shards, first_shard):
+                    height = len(shard.rows)
+                    cuts.append(Cut(output, rows, padding, shard.rows.start, height, height, number))
+            first_shard += len(shards)
         self._cuts = np.array(cuts, INT64)
-        self.wide = any(len(shards[0].rows) > 2**31 for shards in routes.shards)
 
-    def bags_of(self, view: BatchView) -> np.ndarray:
-        """The stored bag of each output and sample. The kernels trust these and the offsets."""
-        schema, offsets = self.routes.schema, view.offsets
-        positions, firsts = schema.positions(view.keys), np.array([0, *itertools.accumulate(view.strides)])
-        keys = [positions[output.feature] for output in schema.outputs]
-        own = (
-            np.arange(schema.samples(view.keys, view.strides)) if view.inverse is None else view.inverse[keys]
-        )
-        bags = firsts[keys, None] + own.astype(INT64, copy=False)
-        if offsets[0] < 0 or offsets[-1] > len(view.values) or (offsets[1:] < offsets[:-1]).any():
-            raise ValueError("the batch's offsets are malformed: they must rise from 0 to the number of ids")
-        if view.inverse is not None and ((own < 0) | (bags >= firsts[1:][keys, None])).any():
-            raise ValueError("the batch's inverse indices are outside its bags")
-        return bags
-
-    def count(self, bags: np.ndarray, offsets: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, int]:
+    def count(self, bags: Bags) -> tuple[np.ndarray, int]:
         """The length of each slot's bag for each sample, and how many ids are outside their tables."""
-        lengths, bad = np.zeros((len(self._slots), bags.shape[1]), INT32), np.zeros(len(self._cuts), INT64)
-        arguments = self._cuts, self._slots, bags, offsets, ids, lengths, bad
-        CPU.launch(_count, len(self._cuts), *arguments, work=8 * len(ids))
+        lengths = np.zeros((len(self._slots), bags.stored.shape[1]), INT32)
+        bad = np.zeros(len(self._cuts), INT64)
+        work = 8 * len(bags.ids)
+        CPU.launch(_count, len(self._cuts), self._cuts, self._slots, bags, lengths, bad, work=work)
         return lengths, int(bad[self._first_cuts].sum())
 
     def scatter(
-        self, bags: np.ndarray, offsets: np.ndarray, ids: np.ndarray, counts: np.ndarray, dtype: np.dtype,
-        traced: bool,
-    ) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
-        """The ids as their shards number them, by slot; and if `traced`, where each was in `ids`."""
-        size = (total := int(counts.sum())) + len(self._cuts) * _APART
-        out, origins = np.empty(size, dtype), np.empty(size * traced, INT32)
-        cursors = np.repeat((np.cumsum(counts) - counts)[self._slots], _APART)
-        arguments = self._cuts, self._slots, bags, offsets, ids, cursors, out, origins
-        CPU.launch(_scatter, len(self._cuts), *arguments, work=8 * total)
+        self, bags: Bags, counts: np.ndarray, dtype: np.dtype, with_origins: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The ids as their shards number them, slot by slot; and where each was in `bags`."""
+        total = int(counts.sum())
+        out = np.empty(total + len(self._cuts) * _SPACING, dtype)
+        origins = np.empty(len(out) if with_origins else 0, INT32)
+        starts = np.cumsum(counts) - counts
+        cursors = np.repeat(starts[self._slots], _SPACING)
+        CPU.launch(_scatter, len(self._cuts), self._cuts, bags, cursors, out, origins, work=8 * total)
         return out[:total], origins[:total]

@@ -1,49 +1,41 @@
-"""The stages of a call. All but `input_dist` run within `Ranks.together`, so any line may raise."""
+"""The stages that a sharded collection's calls are made of. They run within `Ranks.together`."""
 
-import dataclasses
+from __future__ import annotations
+
 import time
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jagged import KeyedJaggedTensor, KeyedTensor
+from jagged import KeyedTensor
+from jagged._containers.keyed_jagged_tensor import BatchLike, as_batch
 from jagged._containers.keyed_tensor import trusted_keyed_tensor
-from jagged._containers.view import BatchLike
 from jagged.backend.caller import warn
-from jagged.backend.devices import CPU, Device, to_host
-from jagged.backend.dtypes import FLOAT32, ROW_ITEMSIZES, Array, dtype_named
+from jagged.backend.devices import Device, device_of, to_host
+from jagged.backend.dtypes import FLOAT32, INT64, ROW_ITEMSIZES, Array
 from jagged.pickling import blank
-from optim import SparseGradient
 from optim._compiler.tracing import trace
-from tbe._calls.batch import checked_batch, kernel_batch
-from tbe._calls.gradient import (
-    GradientLike,
-    checked_max_gradient,
-    flat_gradient,
-    outputs_named,
-    require_finite,
-)
-from tbe._collections.gradients import Gradients
-from tbe._collections.trainable import EmbeddingBagCollection
+from tbe._calls.gradient import GradientLike, by_output, flag_not_finite, flat_gradient, require_finite
+from tbe._tables.encoders import encoders_by_feature
+from tbe._tables.fields import NOT_FINITE, STATUS_SIZE
 from tbe._tables.schema import Schema
-from tbe._tables.store import Contents, Settings, Store, by_name
+from tbe._tables.shard import Kind
+from tbe._tables.store import Contents
 from tbe.distributed._cutting import Cutter
-from tbe.distributed._exactness import why_inexact
-from tbe.distributed._input import DistributedBatch, Outgoing, Transit, opened
+from tbe.distributed._input import DistributedBatch, Transit
 from tbe.distributed._output import OutputDist
-from tbe.distributed._planner import Entry, ShardingPlan
+from tbe.distributed._planner import ShardingPlan, why_inexact
 from tbe.distributed._ranks import Ranks
 from tbe.distributed._routes import Routes
+from tbe.distributed._shards import Shards
 
 AnyBatch = BatchLike | DistributedBatch
-Result = TypeVar("Result")
 
-_CALLS = ("a lookup", "update", "gradients", "sample_weight_gradients", "apply", "save", "close")
+_CALLS = ("a lookup", "update", "minimize", "gradients", "sample_weight_gradients", "apply", "save", "close")
 _STAGES = ("input_dist", "lookup", "output_dist", "gradient_dist", "update")
-_DTYPES = list(ROW_ITEMSIZES)
-_REMEMBERED = 32  # subsets of the outputs
+_REMEMBERED_CUTTERS = 32
 
 
 class Stage(NamedTuple):
@@ -56,234 +48,205 @@ class Stage(NamedTuple):
         return blank, ("tbe.distributed:Stage", *self)
 
 
-class _Backward(NamedTuple):
-    """What a rank's shards need for a backward pass. Without a shard in the call, there is no batch."""
-
-    transit: Transit
-    batch: KeyedJaggedTensor | None
-    gradient: KeyedTensor
-    limit: float | None
-
-
 def _differ(values: Sequence[int]) -> bool:
     return len(set(values)) > 1
 
 
 class Pipeline:
-    """A rank's engine, which holds its shards, and the schema and plan of the whole tables."""
+    """Every rank has a store for every table: the whole table's description, and this rank's part of it."""
 
-    def __init__(
-        self, ranks: Ranks, entries: Sequence[Entry], plan: ShardingPlan, routes: Routes,
-        stores: Sequence[Store], device: Device, settings: Settings, step: int,
-    ) -> None:  # fmt: skip
-        self.ranks, self.plan, self.schema, self.settings = ranks, plan, routes.schema, settings
-        self.entries = {entry.table.name: entry for entry in entries}
-        # Senders have checked every id, so the shards never wait for a device to report on them.
-        unchecked = dataclasses.replace(settings, bounds_check="ignore", check_finite=False)
-        self.engine, self.device = (
-            EmbeddingBagCollection._around(Contents(by_name(stores), True, unchecked, step), device),
-            device,
-        )
-        self.engine._before_writes = ranks.agree  # type: ignore[method-assign,assignment]
-        self.stages = dict.fromkeys(_STAGES, Stage(0.0, 0))
-        self._whole, self._parts = Cutter(routes), dict[tuple[int, ...], Cutter]()
-        self._buffers: dict[str, np.ndarray] = {}
-        self._started = 0  # calls of input_dist
-        self._waiting: list[Transit | None] = []  # its results since the last exchange; None if refused
-        self._mark = 0.0, 0  # the clock, and the bytes sent, when the last stage ended
+    def _start(
+        self, contents: Contents, plan: ShardingPlan, sharding: dict[str, Kind], ranks: Ranks, device: Device
+    ) -> None:
+        self._contents = contents
+        self._sharding_plan = plan
+        self._sharding = sharding  # as it was asked for
+        self._ranks = ranks
+        self._device = device
+        stores = contents.stores.values()
+        self._schema = Schema.of([store.table for store in stores])
+        self._encoders, _ = encoders_by_feature((store.table, store.encoder) for store in stores)
+        self._cutters: dict[tuple[int, ...] | None, Cutter] = {}  # by the outputs that they serve
+        self._shards = Shards(contents, self._cutter(None).routes, ranks, device)
+        self._output = OutputDist(ranks)
+        self._skipped = 0  # ids outside their tables
+        self._input_dists = 0  # how many calls of `input_dist` there have been
+        self._upcoming: list[DistributedBatch] = []  # its results since the last exchange
+        self._stages = dict.fromkeys(_STAGES, Stage(0.0, 0))
         self._stage: str | None = None
+        self._stage_began = Stage(0.0, 0)
 
-    def _lap(self, stage: str | None = None) -> None:
-        self._stage = stage
-        before, self._mark = self._mark, (time.perf_counter(), self.ranks.bytes_sent)
-        if stage is not None:
-            seconds, sent = self.stages[stage]
-            self.stages[stage] = Stage(seconds + self._mark[0] - before[0], sent + self._mark[1] - before[1])
-
-    def together(self, call: Callable[[], Result]) -> Result:
-        """`Ranks.together`, with the wait at its end counted to the last stage."""
-        result = self.ranks.together(call)
-        self._lap(self._stage)
-        return result
-
-    def _cutter(self, places: tuple[int, ...] | None) -> Cutter:
-        if places is None or len(places) == len(self.schema.outputs):
-            return self._whole
-        if places not in self._parts:
-            if len(self._parts) >= _REMEMBERED:
-                self._parts.clear()
-            self._parts[places] = Cutter(Routes(self.schema.only(places), self.plan))
-        return self._parts[places]
-
-    def _transit(self, cutter: Cutter, batch: BatchLike, schema: Schema | None) -> Transit:
-        needed = None if schema is None else schema.features
-        return Transit(self.ranks, Outgoing(cutter, batch, needed, self.device, self.settings.bounds_check))
-
-    def input_dist(self, batch: BatchLike) -> DistributedBatch:
-        self._lap()
-        transit: Transit | Exception
-        try:
-            transit = self.device.call(self._transit, self._whole, batch, self.schema)
-        except Exception as error:  # all ranks hear of it when the batch is used
-            transit = error
-        self._started += 1
-        self._waiting.append(transit if isinstance(transit, Transit) else None)
-        self._lap("input_dist")
-        return DistributedBatch(self.ranks, self._started, transit)
-
-    def begin(self, call: str, *facts: int) -> list[list[int]]:
-        """Every call starts with the same agreement, so ranks that are out of step find out."""
-        calls, *rest = self.ranks.agree(_CALLS.index(call), *facts)
-        if _differ(calls):
-            made = {_CALLS[call]: calls.index(call) for call in calls}
-            raise RuntimeError(
-                "every rank must make the same call, but they made "
-                + " and ".join(f"{call} (rank {rank})" for call, rank in made.items())
+    def _enter(self, stage: str | None) -> None:
+        """Charge the time and the traffic to this stage from now on."""
+        now = Stage(time.perf_counter(), self._ranks.bytes_sent)
+        if self._stage is not None:
+            total = self._stages[self._stage]
+            self._stages[self._stage] = Stage(
+                total.seconds + now.seconds - self._stage_began.seconds,
+                total.bytes_sent + now.bytes_sent - self._stage_began.bytes_sent,
             )
-        return rest
+        self._stage = stage
+        self._stage_began = now
 
-    def _receive(self, call: str, batch: AnyBatch, places: tuple[int, ...] | None) -> tuple[Transit, Routes]:
-        """Bring a batch to the shards, and start later ones. The routes are those of the outputs in use."""
-        self._lap()
-        ranks, cutter, waiting, self._waiting = self.ranks, self._cutter(places), self._waiting, []
-        if isinstance(batch, DistributedBatch):
-            serial, transit = opened(batch, ranks)
-        else:  # weight gradients are laid out as all of a dict's keys are
-            schema = None if call == "sample_weight_gradients" else cutter.routes.schema
-            serial, transit = 0, self._transit(cutter, batch, schema)
-        outputs = 0 if cutter is self._whole else 1 + zlib.crc32(repr(places).encode())
-        refused = [i for i, later in enumerate(waiting) if later is None]
-        ahead = zlib.crc32(repr((len(waiting), refused)).encode())
-        started, serials, outputs_of, ahead_of = self.begin(call, self._started, serial, outputs, ahead)
-        if _differ(started):
+    def _cutter(self, outputs: tuple[int, ...] | None) -> Cutter:
+        """The cutter, with its routes, for those of the outputs or for all."""
+        if outputs not in self._cutters:
+            if len(self._cutters) >= _REMEMBERED_CUTTERS:
+                self._cutters.clear()
+            schema = self._schema if outputs is None else self._schema.only(outputs)
+            self._cutters[outputs] = Cutter(Routes(schema, self._sharding_plan))
+        return self._cutters[outputs]
+
+    def _begin(self, call: str, *facts: int) -> list[list[int]]:
+        """Every call starts with this agreement, so ranks that are out of step find out."""
+        calls, *gathered = self._ranks.agree(_CALLS.index(call), *facts)
+        if _differ(calls):
+            made = [f"{_CALLS[number]} (rank {calls.index(number)})" for number in dict.fromkeys(calls)]
+            raise RuntimeError(f"every rank must make the same call, but they made {' and '.join(made)}")
+        return gathered
+
+    def _receive(self, call: str, batch: AnyBatch, outputs: tuple[int, ...] | None) -> tuple[Routes, Transit]:
+        """Bring a batch to the shards, and start later ones. The routes are those of `outputs`."""
+        self._enter("input_dist")
+        if outputs is not None and len(outputs) == len(self._schema.outputs):
+            outputs = None
+        cutter = self._cutter(outputs)
+        if not isinstance(batch, DistributedBatch):
+            # The gradients of weights are laid out as all of a dict's keys are.
+            needed = None if call == "sample_weight_gradients" else cutter.routes.schema.features
+            transit = Transit(as_batch(batch, needed), cutter, self._contents, self._device)
+            batch = DistributedBatch(self._ranks, 0, transit)
+        if batch._ranks is not self._ranks:
+            raise ValueError("the batch comes from the input_dist of another collection")
+        if isinstance(batch._transit, Exception):
+            raise batch._transit
+        transit = batch._transit
+
+        checksum = zlib.crc32(repr(outputs).encode())
+        counts, serials, checksums = self._begin(call, self._input_dists, batch._serial, checksum)
+        if _differ(counts):
             raise RuntimeError(
-                f"every rank must call input_dist equally often; the counts are {sorted(set(started))}"
+                f"every rank must call input_dist equally often; the counts are {sorted(set(counts))}"
             )
         if _differ(serials):
             given = [f"the result of exchange {n}" if n else "something else" for n in sorted(set(serials))]
             raise ValueError(f"all ranks must pass the same input_dist's result, or none may; got {given}")
-        if _differ(outputs_of):
-            raise ValueError("every rank must give the same features, or gradients for the same outputs")
+        if _differ(checksums):
+            raise ValueError(
+                "every rank must use the same features: in `features`, in the gradient's keys, or in the loss"
+            )
 
+        upcoming = [later._transit for later in self._upcoming if later is not batch]
+        self._upcoming = []
         if not transit.is_sent:
-            if error := transit.announce():
-                raise error
-            ranks.agree()  # nobody allocates for a batch that is past another rank's limit
-            transit.send(wait=True)
-        # Later batches travel while this one is computed. One that cannot is left for the call that uses it.
-        for later in () if _differ(ahead_of) else waiting:
-            if later and not later.is_sent and not any(*ranks.agree(later.announce() is not None)):
-                later.send(wait=False)
-        if transit.skipped and self.settings.bounds_check == "warn":
-            complaints = enumerate(ranks.gather(transit.outgoing.complaint))
+            transit.send(self._ranks, wait=True)
+        for later in upcoming:  # They travel while this batch is computed.
+            (refused,) = self._ranks.agree(isinstance(later, Exception))
+            if isinstance(later, Transit) and not any(refused):
+                later.send(self._ranks, wait=False)
+        if transit.skipped and self._contents.settings.bounds_check == "warn":
+            complaints = enumerate(self._ranks.gather(transit.complaint))
             first = next(f"rank {rank}: {text}" for rank, text in complaints if text)
             warn(f"skipped {transit.skipped} bad id(s); {first}")
-        if cutter.routes.keys[ranks.rank]:
-            transit.joined(self.device)
-        self._lap("input_dist")
-        return transit, cutter.routes
+        if self._holds_part_of(cutter.routes):
+            transit.joined(self._device)
+        return cutter.routes, transit
 
-    def lookup(self, batch: AnyBatch, features: Iterable[str] | None) -> KeyedTensor:
-        places = None if features is None else self.schema.places_of_features(features)
-        transit, routes = self._receive("a lookup", batch, places)
-        dtype, output = dtype_named(self.settings.output_dtype), OutputDist(self.ranks, routes, self._buffers)
-        computed = FLOAT32 if routes.sums else dtype
-        pooled = output.joined(transit.samples, computed)
-        if keys := routes.keys[self.ranks.rank]:
-            with self.engine._queue, self.engine._ordering:
-                plan = self.engine._plan_of_features(keys)
-                joined = checked_batch(plan, transit.joined(self.device))
-                into = pooled if self.device is CPU else self.device.rows(pooled.shape, computed)
-                pooled = to_host(self.engine._look_up(plan, joined, kernel_batch(plan, joined), into))
-        self._lap("lookup")
-        out = self.device.put(output.forward(pooled, transit.samples, transit.outgoing.divisors, dtype))
-        self.engine._bounds.skipped += transit.skipped
-        self._lap("output_dist")
-        return trusted_keyed_tensor(routes.schema.keys, routes.schema.dims, out)
+    def _holds_part_of(self, routes: Routes) -> bool:
+        return bool(routes.slots[self._ranks.rank])
 
-    def _checked_rules(self) -> int:
-        """Refuse a step that shards cannot take exactly, and give a checksum of what the step does."""
-        checksum, seen, step = 0, {}, self.engine._contents.step + 1
-        for table, optimizer in self.entries.values():
-            if optimizer is None:
-                continue
-            key = id(optimizer), table.embedding_dim, self.plan.sharding[table.name]
-            if key not in seen:
-                if reason := why_inexact(table, optimizer, key[2], self.ranks.size, step):
-                    raise ValueError(reason)
-                program, numbers = trace(optimizer, step, table.embedding_dim)
-                seen[key] = repr(program).encode() + np.array(numbers, FLOAT32).tobytes()
-            checksum = zlib.crc32(seen[key], checksum)
-        return checksum
+    def _pool(self, routes: Routes, transit: Transit, dtype: np.dtype) -> Array:
+        """The pooled rows of this rank's samples, in new memory."""
+        self._enter("lookup")
+        # Row shards' partial sums travel as float32, so that the output is rounded only once.
+        pooled = self._output.joined_rows(routes, transit, FLOAT32 if any(routes.by_row) else dtype)
+        if self._holds_part_of(routes):
+            pooled = self._shards.pool(transit.joined(self._device), routes.keys[self._ranks.rank], pooled)
+        self._enter("output_dist")
+        return self._device.put(self._output.forward(routes, transit, pooled, dtype))
 
-    def _agree_on_step(self, rules: int, *facts: int) -> list[list[int]]:
-        checksums, *rest = self.ranks.agree(rules, *facts)
-        if _differ(checksums):
-            rank = next(rank for rank, checksum in enumerate(checksums) if checksum != checksums[0])
-            raise ValueError(
-                f"the optimizers' settings differ between rank 0 and rank {rank}; change them on every rank"
-            )
-        return rest
+    def _checked_gradient(
+        self, routes: Routes, transit: Transit, grad: GradientLike, check_finite: bool
+    ) -> np.ndarray:
+        """The gradient of this rank's samples, as one matrix on the host."""
+        self._enter("gradient_dist")
+        schema = routes.schema
+        flat = flat_gradient(schema, self._device, [transit.own_samples] * len(schema.keys), grad)
+        gradient = to_host(flat).reshape(transit.own_samples, schema.width)
+        if check_finite:
+            self._require_finite_weights(transit)
+            if not all_finite(gradient):
+                require_finite(by_output(schema, np.cumsum([0, *schema.dims[:-1]]).tolist(), gradient))
+        return gradient
 
-    def _backward(self, call: str, batch: AnyBatch, grad: GradientLike, limit: float | None) -> _Backward:
-        transit, routes = self._receive(call, batch, outputs_named(self.schema, grad))
-        outgoing, schema, limit = transit.outgoing, routes.schema, checked_max_gradient(limit)
-        gradient = to_host(flat_gradient(schema, self.device, [outgoing.samples] * len(schema.keys), grad))
-        if self.settings.check_finite and call != "sample_weight_gradients":
-            weights = gradient[:0] if outgoing.weights is None else outgoing.weights
-            require_finite({"grad": gradient, "the batch's weights": weights})
-        rules = self._checked_rules() if call == "update" else 0
-        bits = -1 if limit is None else int(np.float32(abs(limit)).view(np.int32))
-        limits, dtypes = self._agree_on_step(rules, bits, _DTYPES.index(gradient.dtype.name))
+    def _require_finite_weights(self, transit: Transit) -> None:
+        if transit.weights is not None and not all_finite(transit.weights):
+            require_finite({"the batch's weights": transit.weights})
+
+    def _send_gradient(
+        self, routes: Routes, transit: Transit, gradient: np.ndarray, max_gradient: float | None
+    ) -> KeyedTensor:
+        """From the gradient of this rank's samples, to that of all samples for this rank's shards."""
+        self._enter("gradient_dist")
+        bits = -1 if max_gradient is None else int(np.float32(abs(max_gradient)).view(np.int32))
+        limits, dtypes = self._ranks.agree(bits, list(ROW_ITEMSIZES).index(gradient.dtype.type.__name__))
         if _differ(limits):
-            raise ValueError(f"max_gradient must be the same on every rank; this one has {limit}")
-        if _differ(dtypes) or routes.means:
+            raise ValueError(f"max_gradient must be the same on every rank; this one has {max_gradient}")
+        if _differ(dtypes):
             gradient = gradient.astype(FLOAT32, copy=False)
-        output, keys = OutputDist(self.ranks, routes, self._buffers), routes.keys[self.ranks.rank]
-        joined = self.device.put(output.backward(gradient, transit.samples, outgoing.divisors, limit))
-        self._lap("gradient_dist")
-        keyed = trusted_keyed_tensor(keys, routes.dims(self.ranks.rank), joined)
-        return _Backward(transit, transit.joined(self.device) if keys else None, keyed, limit)
+        joined = self._device.put(self._output.backward(routes, transit, gradient, max_gradient))
+        self._enter("update")
+        dims = tuple(slot.width for slot in routes.slots[self._ranks.rank])
+        return trusted_keyed_tensor(routes.keys[self._ranks.rank], dims, joined, self._device)
 
-    def update(self, batch: AnyBatch, grad: GradientLike, max_gradient: float | None) -> None:
-        transit, joined, gradient, limit = self._backward("update", batch, grad, max_gradient)
-        if joined is None:
-            self.engine.apply({})
+    def _step(
+        self, routes: Routes, transit: Transit, gradient: np.ndarray, max_gradient: float | None
+    ) -> None:
+        """Send the gradient to the shards, and step them: on all ranks, or on none."""
+        trained = dict.fromkeys(o.table.name for o in routes.schema.outputs if o.table.trainable)
+        joined = self._send_gradient(routes, transit, gradient, max_gradient)
+        self._require_same_rules(trained)
+        if self._holds_part_of(routes):
+            self._shards.update(transit.joined(self._device), joined, max_gradient=max_gradient)
         else:
-            self.engine.update(joined, gradient, max_gradient=limit)
-        self.engine._bounds.skipped += transit.skipped
-        self._lap("update")
+            self._ranks.agree()  # The others agree just before they write.
+        self._count_step(trained)
+        self._skipped += transit.skipped
 
-    def gradients(self, batch: AnyBatch, grad: GradientLike, max_gradient: float | None) -> Gradients:
-        transit, joined, gradient, limit = self._backward("gradients", batch, grad, max_gradient)
-        found = {} if joined is None else self.engine.gradients(joined, gradient, max_gradient=limit)
-        self.engine._bounds.skipped += transit.skipped
-        self._lap("update")
-        return Gradients({name: found[name] for name in self.entries if name in found})
+    def _count_step(self, tables: Iterable[str]) -> None:
+        self._contents.step += 1
+        for name in tables:
+            self._contents.steps_by_table[name] += 1
 
-    def apply(self, gradients: Mapping[str, SparseGradient]) -> None:
-        self._lap()
-        self.begin("apply")
-        if self.settings.check_finite and isinstance(gradients, Mapping):
-            require_finite(
-                {
-                    f"the gradient of table {n!r}": g.values
-                    for n, g in gradients.items()
-                    if isinstance(g, SparseGradient)
-                }
-            )
-        for table in gradients if isinstance(gradients, Mapping) else ():
-            name = getattr(table, "name", table)
-            if name in self.entries and name not in self.engine._contents.stores:
-                raise ValueError(f"this rank holds no shard of table {name!r}")
-        self._agree_on_step(self._checked_rules())
-        self.engine.apply(gradients)
-        self._lap("update")
+    def _require_same_rules(self, tables: Collection[str]) -> None:
+        """Refuse a step that shards cannot take exactly, or that the ranks would take differently."""
+        rules: dict[object, bytes] = {}  # Most tables share theirs.
+        checksum = 0
+        for name in tables:
+            store = self._contents.stores[name]
+            assert store.optimizer is not None
+            dim = store.table.embedding_dim
+            kind = self._sharding_plan.sharding[name]
+            t = self._contents.steps_by_table[name] + 1
+            key = id(store.optimizer), dim, kind, t
+            if key not in rules:
+                if reason := why_inexact(store.table, store.optimizer, kind, self._ranks.size, t):
+                    raise ValueError(reason)
+                program, numbers = trace(store.optimizer, t, dim)
+                rules[key] = repr(program).encode() + np.array(numbers, FLOAT32).tobytes()
+            checksum = zlib.crc32(rules[key], checksum)
+        (checksums,) = self._ranks.agree(checksum)
+        for rank, other in enumerate(checksums):
+            if other != checksums[0]:
+                raise ValueError(
+                    f"the optimizers' settings differ between rank 0 and rank {rank}; "
+                    "change them on every rank"
+                )
 
-    def weight_gradients(self, batch: AnyBatch, grad: GradientLike) -> Array:
-        transit, joined, gradient, _ = self._backward("sample_weight_gradients", batch, grad, None)
-        if transit.outgoing.weights is None and (transit.outgoing.size or not transit.weighted):
-            raise ValueError("the batch has no per-sample weights to take a gradient for")
-        found = None if joined is None else to_host(self.engine.sample_weight_gradients(joined, gradient))
-        self.engine._bounds.skipped += transit.skipped
-        return self.device.put(transit.send_back(found))
+
+def all_finite(array: Array) -> bool:
+    """It takes one pass over an array of floats, and allocates nothing of its size."""
+    device = device_of(array)
+    status = device.xp.zeros(STATUS_SIZE, INT64)
+    flag_not_finite(device, device.contiguous(array), status)
+    return not to_host(status)[NOT_FINITE]

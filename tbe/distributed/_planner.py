@@ -1,5 +1,7 @@
 """Deciding which rank holds which part of each table. Nothing here needs MPI."""
 
+from __future__ import annotations
+
 import bisect
 import functools
 import math
@@ -15,19 +17,18 @@ from jagged._containers.printing import printable
 from jagged.backend.dtypes import ROW_ITEMSIZES, row_dtype_name
 from jagged.backend.runtime.memory import format_bytes
 from jagged.pickling import PickledByName
-from optim import SGD, Optimizer
-from optim._compiler.tracing import is_built_in
+from optim import Optimizer, RowwiseAdagrad
+from optim._compiler.tracing import is_built_in, trace
 from tbe._tables.schema import checked_tables, listed
 from tbe._tables.shard import KINDS, Kind, Shard
 from tbe._tables.table import Table, check_optimizer
-from tbe.distributed._exactness import cut, why_inexact
 
 _SHOWN = 20  # tables in a plan's repr
 _SMALL = 16 << 20  # cutting a smaller table adds more traffic than its balance is worth
 _NARROWEST = 32  # columns; narrower shards waste cache lines, and each one sorts all the ids again
 
-
 Sharding = Kind | Mapping[str, Kind]
+Placement = dict[str, tuple[Shard, ...]]  # by table
 
 
 class Entry(NamedTuple):
@@ -42,6 +43,7 @@ class Entry(NamedTuple):
 
     @property
     def work(self) -> int:
+        """The elements of pooled rows that one sample takes from it."""
         return len(self.table.features) * self.table.embedding_dim
 
     def size(self, rows: range, columns: range) -> int:
@@ -53,7 +55,7 @@ class Entry(NamedTuple):
 
 def entries_of(tables: Iterable[Table], optimizer: Optimizer | None) -> list[Entry]:
     check_optimizer(optimizer, "ShardedEmbeddingBagCollection")
-    default = SGD() if optimizer is None else optimizer
+    default = RowwiseAdagrad() if optimizer is None else optimizer
     return [Entry(t, (t.optimizer or default) if t.trainable else None) for t in checked_tables(tables)]
 
 
@@ -69,8 +71,8 @@ class ShardingPlan(PickledByName):
     def __repr__(self) -> str:
         lines = [("table", "sharding", "ranks", "largest shard", "pooled per sample")]
         for name, shards in list(self.shards.items())[:_SHOWN]:
-            first, last = shards[0], shards[-1]
-            ranks = str(first.rank) if first is last else f"{first.rank}-{last.rank}"
+            first = shards[0]
+            ranks = str(first.rank) if len(shards) == 1 else f"{first.rank}-{shards[-1].rank}"
             shape = f"{len(first.rows):,} x {len(first.columns)}"
             traffic = format_bytes(self.traffic[name])
             lines.append((printable(name), self.sharding[name], ranks, shape, traffic))
@@ -78,8 +80,15 @@ class ShardingPlan(PickledByName):
         text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
         if len(self.shards) > _SHOWN:
             text.append(f"... and {len(self.shards) - _SHOWN:,} more tables")
-        least, most = format_bytes(min(self.memory)), format_bytes(max(self.memory))
+        least = format_bytes(min(self.memory))
+        most = format_bytes(max(self.memory))
         return "\n".join([*text, f"memory per rank: {most if least == most else f'{least} to {most}'}"])
+
+
+def shard_on(rank: int, plan: ShardingPlan, table: Table) -> Shard:
+    """The part of a table that a rank holds. It may have no rows."""
+    nothing = Shard(rank, range(0), range(table.embedding_dim))
+    return next((shard for shard in plan.shards[table.name] if shard.rank == rank), nothing)
 
 
 def requested_kinds(entries: Sequence[Entry], sharding: Sharding) -> dict[str, Kind]:
@@ -96,11 +105,46 @@ def requested_kinds(entries: Sequence[Entry], sharding: Sharding) -> dict[str, K
 
 
 def checked_memory(memory: float | None) -> float | None:
-    if memory is not None and (isinstance(memory, bool) or not isinstance(memory, numbers.Real)):
+    if memory is None:
+        return None
+    if isinstance(memory, bool) or not isinstance(memory, numbers.Real):
         raise TypeError(f"memory_per_rank must be a number of bytes or None, got {memory!r}")
-    if memory is not None and not float(memory) > 0:
+    if not float(memory) > 0:
         raise ValueError(f"memory_per_rank must be above 0, got {memory}")
-    return None if memory is None else float(memory)
+    return float(memory)
+
+
+def cut(size: int, ranks: int) -> list[range]:
+    """Equal blocks, one for each rank. The last ones are shorter, or empty.
+
+    >>> cut(5, 4)
+    [range(0, 2), range(2, 4), range(4, 5), range(5, 5)]
+    """
+    block = -(-size // ranks)
+    return [range(min(rank * block, size), min((rank + 1) * block, size)) for rank in range(ranks)]
+
+
+def _works_on_columns(optimizer: Optimizer, t: int, dim: int, ranks: int) -> bool:
+    whole = trace(optimizer, t, dim)
+    # A rule can also see the row's length, as LAMB does, and a shard must not pass for a shorter row.
+    widths = {len(block) for block in cut(dim, ranks)} - {0, dim}
+    return whole.program.is_element_wise and all(trace(optimizer, t, width) == whole for width in widths)
+
+
+def why_inexact(table: Table, optimizer: Optimizer | None, kind: Kind, ranks: int, t: int = 1) -> str | None:
+    """What is wrong with sharding `table` this way, if anything. A rule may differ from step to step."""
+    if kind == "row" and table.pooling == "max":
+        return (
+            f"table {table.name!r} cannot be sharded by row: max pooling needs a whole bag on one rank; "
+            "shard it by 'table' or 'column'"
+        )
+    if kind == "column" and optimizer and not _works_on_columns(optimizer, t, table.embedding_dim, ranks):
+        return (
+            f"table {table.name!r} cannot be sharded by column: {type(optimizer).__name__} needs whole "
+            f"rows{f' at step {t}' if t > 1 else ''}; shard it by 'table' or 'row', or give it an "
+            "element-wise optimizer such as Adagrad"
+        )
+    return None
 
 
 def _best_cut(entry: Entry, ranks: int) -> Kind | None:
@@ -117,16 +161,20 @@ def _best_cut(entry: Entry, ranks: int) -> Kind | None:
 
 def _place(
     entries: Sequence[Entry], kinds: dict[str, Kind], ranks: int, by_work: bool
-) -> tuple[dict[str, tuple[Shard, ...]], list[int]]:
+) -> tuple[Placement, list[int]]:
     """Cut tables lie across the ranks. Whole ones go, heaviest first, to the least loaded rank."""
-    total_size, total_work = sum(e.size(*e.whole) for e in entries), sum(e.work for e in entries)
+    total_size = sum(entry.size(*entry.whole) for entry in entries)
+    total_work = sum(entry.work for entry in entries)
 
     def load(entry: Entry) -> float:
-        return entry.size(*entry.whole) / total_size + by_work * entry.work / total_work
+        return entry.size(*entry.whole) / total_size + (entry.work / total_work if by_work else 0)
 
-    shards, memory, loads = {}, [0] * ranks, [0.0] * ranks
-    for entry in sorted(entries, key=lambda e: (kinds[e.table.name] == "table", -load(e))):
-        name, (rows, columns) = entry.table.name, entry.whole
+    shards: Placement = {}
+    memory = [0] * ranks
+    loads = [0.0] * ranks
+    for entry in sorted(entries, key=lambda entry: (kinds[entry.table.name] == "table", -load(entry))):
+        name = entry.table.name
+        rows, columns = entry.whole
         if kinds[name] == "row":
             parts = [Shard(rank, block, columns) for rank, block in enumerate(cut(len(rows), ranks))]
         elif kinds[name] == "column":
@@ -134,10 +182,12 @@ def _place(
         else:
             parts = [Shard(loads.index(min(loads)), rows, columns)]
         shards[name] = tuple(part for part in parts if part.rows and part.columns)
-        weight, whole = load(entry), entry.size(rows, columns)
-        for rank, *part in shards[name]:
-            memory[rank] += (size := entry.size(*part))
-            loads[rank] += weight * size / whole
+        whole_load = load(entry)
+        whole_size = entry.size(rows, columns)
+        for shard in shards[name]:
+            size = entry.size(shard.rows, shard.columns)
+            memory[shard.rank] += size
+            loads[shard.rank] += whole_load * size / whole_size
 
     # Alike tables trade places so that a rank's are neighbours: their columns are then copied as one block.
     alike: dict[tuple[int, int], list[Entry]] = {}
@@ -151,58 +201,58 @@ def _place(
 
 
 def make_plan(
-    entries: Sequence[Entry], ranks: int, sharding: Sharding, limit: float, output_dtype: str, step: int = 1
+    entries: Sequence[Entry], ranks: int, sharding: dict[str, Kind], limit: float, output_dtype: str
 ) -> ShardingPlan:
     """The first plan within `limit` bytes a rank, as ever more tables are cut; or else the tightest."""
-    requested = requested_kinds(entries, sharding)
     for table, optimizer in entries:
-        if reason := why_inexact(table, optimizer, requested[table.name], ranks, step):
+        if reason := why_inexact(table, optimizer, sharding[table.name], ranks):
             raise ValueError(reason)
-    kinds: dict[str, Kind] = {name: "table" if kind == "auto" else kind for name, kind in requested.items()}
-
+    kinds: dict[str, Kind] = {name: "table" if kind == "auto" else kind for name, kind in sharding.items()}
     sizes = {entry.table.name: entry.size(*entry.whole) for entry in entries}
-    free = [e for e in entries if requested[e.table.name] == "auto" and ranks > 1]
+    free = [entry for entry in entries if sharding[entry.table.name] == "auto" and ranks > 1]
     cuts = {entry.table.name: kind for entry in free if (kind := _best_cut(entry, ranks))}
-    waiting = sorted(cuts, key=sizes.__getitem__)
-    too_large = min(limit, max(_SMALL, 1.25 * sum(sizes.values()) / ranks))
-    while waiting and sizes[waiting[-1]] > too_large:
-        name = waiting.pop()
-        kinds[name] = cuts[name]
+    largest_first = sorted(cuts, key=sizes.__getitem__)[::-1]
 
     @functools.cache
-    def attempt(count: int) -> tuple[dict[str, Kind], dict[str, tuple[Shard, ...]], list[int]]:
-        """With that many more tables cut. Traffic is evened out too, if memory allows."""
-        tried = kinds | {name: cuts[name] for name in waiting[len(waiting) - count :]}
-        shards, memory = _place(entries, tried, ranks, by_work=True)
+    def cutting(count: int) -> ShardingPlan:
+        """The plan that cuts that many of the largest tables. It evens out traffic too, if memory allows."""
+        chosen = kinds | {name: cuts[name] for name in largest_first[:count]}
+        shards, memory = _place(entries, chosen, ranks, by_work=True)
         if max(memory) > limit:
-            shards, memory = _place(entries, tried, ranks, by_work=False)
-        return tried, shards, memory
+            shards, memory = _place(entries, chosen, ranks, by_work=False)
+        itemsize = 4 if "row" in chosen.values() else ROW_ITEMSIZES[output_dtype]
+        traffic = {}
+        for entry in entries:
+            name = entry.table.name
+            traffic[name] = entry.work * itemsize * (len(shards[name]) if chosen[name] == "row" else 1)
+        return ShardingPlan(chosen, shards, tuple(memory), traffic)
 
     def fits(count: int) -> bool:
-        return max(attempt(count)[2]) <= limit
+        return max(cutting(count).memory) <= limit
 
-    # Cutting one for each rank usually evens out the rest. Past that, counts are doubled and then bisected.
-    low, high = 0, 0 if sum(sizes.values()) <= limit * ranks else len(waiting)
-    while high < len(waiting) and not fits(high):
-        low, high = high + 1, min(high + 1 if high < ranks else 2 * high, len(waiting))
-    chosen, shards, memory = attempt(
-        bisect.bisect_left(range(high), True, low, key=fits) if fits(high) else high
-    )
-
-    itemsize, traffic = ROW_ITEMSIZES[output_dtype], {}
-    for entry in entries:
-        name = entry.table.name
-        traffic[name] = entry.work * (4 * len(shards[name]) if chosen[name] == "row" else itemsize)
-    return ShardingPlan(chosen, shards, tuple(memory), traffic)
+    if sum(sizes.values()) > limit * ranks:
+        return cutting(len(cuts))
+    too_large = min(limit, max(_SMALL, 1.25 * sum(sizes.values()) / ranks))
+    fewest = sum(sizes[name] > too_large for name in cuts)
+    # Cutting one more table for each rank usually evens out the rest. Past that, bisect.
+    counts = range(fewest, len(cuts))
+    for count in counts[: ranks + 1]:
+        if fits(count):
+            return cutting(count)
+    return cutting(fewest + bisect.bisect_left(counts, True, min(ranks + 1, len(counts)), key=fits))
 
 
-def require_fit(plan: ShardingPlan, memory: Sequence[int], limit: float) -> None:
+def require_fit(entries: Sequence[Entry], plan: ShardingPlan, memory: Sequence[int], limit: float) -> None:
     size = max(memory)
-    if size > limit:
-        raise MemoryError(
-            f"the tables do not fit on {len(memory)} rank(s): rank {memory.index(size)} would hold "
-            f"{format_bytes(size)} ({size} bytes), but a rank has {format_bytes(limit)}\n{plan}"
-        )
+    if size <= limit:
+        return
+    uncuttable = [entry.table.name for entry in entries if not _best_cut(entry, len(memory))]
+    advice = f"; {listed(uncuttable)} pool by max, so only an optimizer such as Adagrad lets them be cut"
+    raise MemoryError(
+        f"the tables do not fit on {len(memory)} rank(s): rank {memory.index(size)} would hold "
+        f"{format_bytes(size)} ({size} bytes), but a rank has {format_bytes(limit)}"
+        f"{advice if uncuttable else ''}\n{plan}"
+    )
 
 
 def plan_sharding(
@@ -220,11 +270,12 @@ def plan_sharding(
     table  sharding  ranks  largest shard    pooled per sample
     items  row       0-3    25,000,000 x 16  256 B
     shops  table     0      1,000 x 16       64 B
-    memory per rank: 1.49 GiB
+    memory per rank: 1.583 GiB
     """
-    limit, dtype = checked_memory(memory_per_rank) or math.inf, row_dtype_name(output_dtype, "output_dtype")
-    plan = make_plan(
-        entries_of(tables, optimizer), checked_integer(ranks, "ranks", 1), sharding, limit, dtype
-    )
-    require_fit(plan, plan.memory, limit)
+    entries = entries_of(tables, optimizer)
+    ranks = checked_integer(ranks, "ranks", 1)
+    limit = checked_memory(memory_per_rank) or math.inf
+    dtype = row_dtype_name(output_dtype, "output_dtype")
+    plan = make_plan(entries, ranks, requested_kinds(entries, sharding), limit, dtype)
+    require_fit(entries, plan, plan.memory, limit)
     return plan

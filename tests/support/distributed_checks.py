@@ -15,6 +15,7 @@ import warnings
 from pathlib import Path
 
 import distributed_faults  # noqa: F401  (more checks)
+import distributed_models  # noqa: F401
 import numpy as np
 import pytest
 from distributed_support import (
@@ -34,16 +35,16 @@ from distributed_support import (
     last,
     model,
 )
-from support import host
+from support import host, on
 
 import jagged
 import tbe
-from jagged import Hasher, KeyedJaggedTensor, KeyedTensor
+from jagged import KeyedJaggedTensor, KeyedTensor
 from jagged.backend.devices import SIMULATED
 from optim import LAMB, SGD, Adam, RowwiseAdagrad, SparseGradient
+from optim.rowmath import dot
 from tbe import EmbeddingBagCollection, Table
 from tbe._checkpoint.folder import Save
-from tbe.cpu.plan import CpuPlan
 from tbe.distributed import ShardedEmbeddingBagCollection, load
 
 
@@ -95,16 +96,10 @@ def dicts_features_and_poolings_work_as_in_one_process(comm, folder):
 
 @check
 def what_is_not_supported_is_refused_by_name(comm, folder):
-    tables = [Table("a", 4, 2)]
-    bags = ShardedEmbeddingBagCollection(tables, comm)
-    for name in ("encode", "encoder", "resize", "reset_rows", "set_optimizer", "scores"):
+    bags = ShardedEmbeddingBagCollection([Table("a", 4, 2)], comm)
+    for name in ("resize", "reset_rows", "set_optimizer", "scores"):
         with pytest.raises(NotImplementedError, match=f"does not support {name}; "):
             getattr(bags, name)("a", None)
-    with pytest.raises(NotImplementedError, match="does not support encoders; encode ids first"):
-        ShardedEmbeddingBagCollection(tables, comm, encoders=last(comm, {"a": Hasher(4)}, None))
-    with pytest.raises(NotImplementedError, match=r"save\(arrays=.*savez"):
-        bags.save(folder / "arrays", arrays=last(comm, {"w": np.ones(1)}, None))
-    assert not (folder / "arrays").exists()
 
 
 @check
@@ -268,7 +263,7 @@ def traffic_follows_the_formulas(comm, folder):
         }
         for kind, expected in per_sample.items():
             bags = ShardedEmbeddingBagCollection(
-                [Table("f", 6, dim)], comm, sharding=kind, output_dtype=dtype
+                [Table("f", 6, dim)], comm, sharding=kind, optimizer=SGD(), output_dtype=dtype
             )
             arrived = bags.input_dist(batch)
             bags.update(arrived, bags(arrived))
@@ -281,7 +276,7 @@ def traffic_follows_the_formulas(comm, folder):
 @check
 def steps_pickle_nothing(comm, folder):
     twins = Twins(comm, model(MIXED), MIXED)
-    twins.sharded._pipeline.ranks.gather = None
+    twins.sharded._ranks.gather = None
     twins.step(twins.draw(weighted=True))
 
 
@@ -308,18 +303,18 @@ def no_rank_draws_a_whole_table(comm, folder):
         return rng.random(shape, np.float32)
 
     table = Table("f", 600_000, 8, init=init)
-    whole = EmbeddingBagCollection([table], seed=5)
+    whole = EmbeddingBagCollection([table], optimizer=SGD(), seed=5)
     for kind in ("column", "row"):
         heights.clear()
         tracemalloc.start()
-        bags = ShardedEmbeddingBagCollection([table], comm, sharding=kind, seed=5)
+        bags = ShardedEmbeddingBagCollection([table], comm, sharding=kind, optimizer=SGD(), seed=5)
         scratch = tracemalloc.get_traced_memory()[1]  # shards this large are mapped, and so not traced
         tracemalloc.stop()
         assert scratch < 5 << 20
         assert_same_tables(bags, whole)
     assert sum(heights) <= 600_000 / comm.size + 2 * max(heights)
     unseeded = ShardedEmbeddingBagCollection([Table("f", 9, 8)], comm)
-    assert len(set(comm.allgather(unseeded._pipeline.settings.seed))) == 1
+    assert len(set(comm.allgather(unseeded._contents.settings.seed))) == 1
 
 
 @check
@@ -340,7 +335,7 @@ def bad_input_on_one_rank_raises_on_all_and_writes_nothing(comm, folder):
             for given in (batch, bags.input_dist(batch)):
                 with pytest.raises(error, match=culprit + message):
                     bags.update(given, ones)
-        with pytest.raises(ValueError, match=culprit + "grad must have the output's shape"):
+        with pytest.raises(ValueError, match=culprit + "grad must have the shape"):
             bags.update(good, last(comm, ones[1:], ones))
         with pytest.raises(ValueError, match=culprit + "max_gradient must be at least 0"):
             bags.update(good, ones, max_gradient=last(comm, -1, 1))
@@ -361,7 +356,7 @@ def a_failure_just_before_the_write_stops_every_rank(comm, folder):
         raise MemoryError("no room to sort")
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(MemoryError, match="no room to sort"):
-        patch.setattr(CpuPlan, "group_by_row", last(comm, fail, CpuPlan.group_by_row))
+        patch.setattr(tbe.cpu, "group_by_row", last(comm, fail, tbe.cpu.group_by_row))
         twins.sharded.update(batches[comm.rank], twins.gradient(batches)[twins.mine(batches)])
     assert_same_tables(twins.sharded, twins.whole)
     twins.step(batches)
@@ -407,7 +402,7 @@ def ranks_that_disagree_find_out(comm, folder):
         ("init of table 'a'", {"tables": [Table("a", 10, 8, init=np.ones((10, 8)))]}),
         ("optimizer of table 'a'", {"optimizer": SGD(lr=0.5)}),
         ("seed", {"seed": 1}),
-        ("check_finite", {"check_finite": True}),
+        ("check_finite", {"check_finite": False}),
         ("init_scale of table 'a'", {"tables": [Table("a", 10, 8, init_scale=2)]}),
         ("sharding", {"sharding": "row"}),
         ("output_dtype", {"output_dtype": "float16"}),
@@ -528,6 +523,18 @@ def cuda_shards_stage_through_the_host(comm, folder):
     twins = Twins(comm, tables, sharding, "cuda")
     batches = twins.draw((2, 0, 1), longest=2)
     twins.step(batches, last(comm, batches[comm.rank].to("cuda"), batches[comm.rank]))
+
+    def loss(rows):
+        return dot(rows["a"], rows["c"]) ** 2
+
+    losses = twins.sharded.minimize(loss, batches[comm.rank])
+    assert_close(losses, twins.whole.minimize(loss, join(batches))[twins.mine(batches)])
+    dense = np.ones(twins.sharded.weights("a").shape, "f4")
+    with pytest.raises(ValueError, match="holds nan"):
+        twins.sharded.apply({"a": on("cuda", dense * last(comm, np.nan, 1))})
+    twins.sharded.apply({"a": on("cuda", dense)})
+    twins.whole.apply({"a": np.ones((6, 8))})
+    assert_same_tables(twins.sharded, twins.whole, 2e-6)
     with pytest.raises(ValueError, match="grad is on cpu"):
         twins.sharded.update(batches[comm.rank], twins.gradient(batches)[twins.mine(batches)])
     twins.sharded.save(path)

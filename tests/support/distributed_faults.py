@@ -1,9 +1,9 @@
-"""More checks for every rank: interrupts, failures in mid-exchange, limits, and many tables."""
+"""More checks for every rank: signals, failures in mid-exchange, limits, and many tables."""
 
 import errno
 import gc
-import inspect
 import itertools
+import signal
 import sys
 import tracemalloc
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ import tbe
 from jagged import KeyedJaggedTensor
 from optim import SGD, Optimizer
 from tbe import Table
-from tbe.distributed import ShardedEmbeddingBagCollection, _ranks, load
+from tbe.distributed import ShardedEmbeddingBagCollection, load
 
 
 def counter(comm):
@@ -33,88 +33,60 @@ def counter(comm):
     return bags, batch, grad, assert_whole
 
 
-def at_points(bags, points, handler, call):
-    """Run `handler` where a signal's could: as a function starts or a C call ends. `points` says at which."""
+def signal_at(point, call):
+    """Send this process a signal at that call or return within `call`. Returns whether there was one."""
+    events = itertools.count()
 
     def profile(frame, event, argument):
-        # Numba shows profilers a kernel as a frame without a caller; and a generator may only be closing.
-        starts = event == "call" and frame.f_back and not frame.f_code.co_flags & inspect.CO_GENERATOR
-        if (starts or event == "c_return") and bags._pipeline.ranks._expected and next(points):
-            handler()
+        if next(events) == point:
+            signal.raise_signal(signal.SIGUSR1)
 
     sys.setprofile(profile)
     try:
         call()
     finally:
         sys.setprofile(None)
-
-
-def interrupts(comm, bags, call, stride):
-    """Interrupt one rank ever later in `call`, until it gets through. All ranks must raise, or none."""
-
-    def interrupt():
-        raise KeyboardInterrupt
-
-    call()
-    for turn, point in enumerate(itertools.count(0, stride if comm.size < 3 else 12 * stride + 1)):
-        points = itertools.chain([False] * point, [comm.rank == turn % comm.size], itertools.repeat(False))
-        try:
-            at_points(bags, points, interrupt, call)
-        except KeyboardInterrupt:
-            assert all(comm.allgather(True))
-            yield
-        else:
-            assert not any(comm.allgather(False)) and point > 100
-            return
+    return next(events) > point
 
 
 @check
-def an_interrupted_step_is_whole_or_absent_on_all_ranks(comm, folder):
+def a_signal_on_one_rank_is_handled_once_all_have_stepped(comm, folder):
     bags, batch, grad, assert_whole = counter(comm)
     sparse = bags.gradients(batch, grad)
+    seen = []
 
-    def ahead():
-        first, _ = bags.input_dist(batch), bags.input_dist(batch)
-        bags.update(first, grad)
+    def time_out(*arguments):
+        seen.append(bags.step)
+        raise TimeoutError
 
-    for call, stride in ((lambda: bags.apply(sparse), 1), (ahead, 5), (lambda: bags(batch), 11)):
-        for _ in interrupts(comm, bags, call, stride):
+    previous = signal.signal(signal.SIGUSR1, time_out)
+    for call in (lambda: bags.apply(sparse), lambda: bags.update(batch, grad)):
+        call()
+        for point in itertools.count(500, 97):  # by the first of them, the call has begun
+            before = bags.step
+            seen.clear()
+            try:
+                came = signal_at(last(comm, point, 10**9), call)
+            except TimeoutError:
+                came = True
+            assert bags.step == before + 1
+            assert seen == [bags.step] * came
             assert_whole()
-        assert_whole()
-    assert (bags(batch).values() == 3 * bags.step * comm.size).all() and bags.step >= 4
+            if not any(comm.allgather(came)):
+                break
+        assert point > 500
+    signal.signal(signal.SIGUSR1, previous)
+    assert signal.getsignal(signal.SIGINT) is not signal.SIG_DFL
 
 
 @check
-def an_interrupted_save_leaves_a_checkpoint(comm, folder):
+def a_signal_handler_may_save(comm, folder):
     bags, batch, grad, assert_whole = counter(comm)
-    for _ in interrupts(comm, bags, lambda: bags.save(folder / "interrupted"), 47):
-        bags.update(batch, grad)
-        assert_whole(tbe.load(folder / "interrupted"))
-    assert len(list((folder / "interrupted").iterdir())) == comm.size + 1
-
-
-@check
-def a_second_interrupt_and_a_handler_that_saves_leave_whole_steps(comm, folder):
-    bags, batch, grad, assert_whole = counter(comm)
-
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
-
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        pytest.raises(last(comm, KeyboardInterrupt, InterruptedError)),
-    ):
-        patch.setattr(_ranks, "_portable", interrupt)  # the failed rank reports at its next call
-        bags.update(batch, last(comm, None, grad))
-    bags.update(batch, grad)
-
-    def save():
-        with pytest.raises(RuntimeError, match="signal handler"):
-            bags.save(folder / "handler")
-
-    at_points(bags, itertools.cycle([True, *[False] * 50]), save, lambda: bags.update(batch, grad))
-    assert bags.step == 2
-    assert_whole()
+    previous = signal.signal(signal.SIGUSR1, lambda *arguments: bags.save(folder / "handler"))
+    assert signal_at(500, lambda: bags.update(batch, grad))
+    signal.signal(signal.SIGUSR1, previous)
+    assert_whole(saved := tbe.load(folder / "handler"))
+    assert saved.step == 1
 
 
 @check
@@ -155,11 +127,13 @@ def ranks_whose_rules_differ_in_one_operation_find_out(comm, folder):
 
 @check
 def check_finite_refuses_on_all_ranks(comm, folder):
-    twins = Twins(comm, [Table("a", 6, 8, pooling="mean")], "row", check_finite=True)
+    twins = Twins(comm, [Table("a", 6, 8, pooling="mean")], "row")
     bags, ones = twins.sharded, np.ones((1, 8), "f4")
     bags.save(folder / "finite")
     for collection in (bags, load(folder / "finite", comm)):
-        with pytest.raises(ValueError, match=rf"rank {comm.size - 1}: grad holds inf at \[0, 0\]"):
+        with pytest.raises(
+            ValueError, match=rf"rank {comm.size - 1}: the gradient of 'a' holds inf at \[0, 0\]"
+        ):
             collection.update({"a": [1]}, last(comm, ones * np.inf, ones), max_gradient=1)
     with pytest.raises(ValueError, match=r"weights holds nan at \[1\]"):
         bags.update(KeyedJaggedTensor.from_lists({"a": [[5, 0]]}, {"a": [[1, last(comm, np.nan, 1)]]}), ones)
@@ -197,7 +171,7 @@ def batches_past_the_limit_are_refused_before_they_are_expanded_or_sent(comm, fo
 @check
 def communicators_are_freed_only_by_collective_calls(comm, folder):
     bags, batch, _, assert_whole = counter(comm)
-    private = bags._pipeline.ranks._comm
+    private = bags._ranks._comm
     bags.close()
     bags.close()
     assert not private  # it is COMM_NULL now
@@ -206,7 +180,7 @@ def communicators_are_freed_only_by_collective_calls(comm, folder):
     assert_whole()
 
     kept = counter(comm)[0]
-    private, kept = kept._pipeline.ranks._comm, last(comm, kept, None)
+    private, kept = kept._ranks._comm, last(comm, kept, None)
     gc.collect()
     counter(comm)
     assert private  # one rank still holds its collection
@@ -223,7 +197,7 @@ def work_grows_in_step_with_the_tables(comm, folder):
         tables, made = [Table(f"t{i}\x1b", 4, 8) for i in range(count)], itertools.count()
         kinds = {table.name: kind for table, kind in zip(tables, itertools.cycle(KINDS))}
         sys.setprofile(lambda *event: next(made))
-        bags = ShardedEmbeddingBagCollection(tables, comm, sharding=kinds)
+        bags = ShardedEmbeddingBagCollection(tables, comm, sharding=kinds, optimizer=SGD())
         batch = {table.name: np.array([1, 3]) for table in tables}
         bags.update(batch, bags(batch))
         bags.save(folder / "many")

@@ -128,7 +128,10 @@ class Twins:
     """A sharded collection, and one process's."""
 
     def __init__(self, comm, tables, sharding, device="cpu", **options):
-        self.comm, self.tables, self.rng = comm, tables, np.random.default_rng(1)
+        self.comm = comm
+        self.tables = tables
+        self.rng = np.random.default_rng(1)
+        options.setdefault("optimizer", SGD())  # the default one cannot be sharded by column
         self.whole = EmbeddingBagCollection(tables, seed=3, **options)
         self.sharded = ShardedEmbeddingBagCollection(
             tables, comm, sharding=sharding, device=device, seed=3, **options

@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import re
 import secrets
 import shutil
 from pathlib import Path
@@ -14,24 +15,26 @@ from distributed_support import VERSION_1, VERSION_2
 from support import host, run_python
 
 import tbe
+from jagged import Hasher
 from optim import RowwiseAdagrad
 from tbe import Table
 from tbe._checkpoint import folder as folders
-from tbe._checkpoint.description import Description
-from tbe._tables.store import Settings, Store
+from tbe._checkpoint.arrays import array_tensors
+from tbe._tables.store import Contents, Settings, Store, by_name
 from tbe.distributed import Shard
 
 
-def job(folder, value, tables=2, token=None):
+def job(folder, value, tables=2, encoder=None, arrays=None):
     """The stages of a save on two ranks, each with every other table. `value` is its step and weights."""
-    described = [Table(f"t{i}", 3, 2, trainable=False) for i in range(tables)]
-    save = folders.Save(folder, token or secrets.token_hex(8), 2)
-    shards = {table.name: [Shard(i % 2, range(3), range(2))] for i, table in enumerate(described)}
-    about = Description(described, [None] * tables, Settings(), value, {})
+    weights = np.full((3, 2), value, "f4")
+    stores = [Store(Table(f"t{i}", 3, 2, trainable=False), weights, encoder=encoder) for i in range(tables)]
+    save = folders.Save(folder, secrets.token_hex(8), 2)
+    shards = {store.table.name: [Shard(i % 2, range(3), range(2))] for i, store in enumerate(stores)}
+    about = Contents(by_name(stores), True, Settings(), value, arrays=array_tensors(arrays or {}))
     try:
         yield save.begin(about, dict.fromkeys(shards, "table"), shards)
         for rank in range(2):
-            yield save.write(rank, [Store(t, np.full((3, 2), value, "f4")) for t in described[rank::2]])
+            yield save.write(rank, stores[rank::2])
         yield save.commit()
     except OSError:
         save.abandon()
@@ -139,9 +142,29 @@ def test_a_missing_table_is_noticed_though_it_was_alone_on_its_rank(tmp_path, mo
     monkeypatch.setattr(folders, "_VERSION", version)
     list(job(tmp_path, 1))
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    (tmp_path / "manifest.json").write_text(json.dumps({**manifest, "tables": manifest["tables"][:1]}))
+    del manifest["digest"], manifest["kind"], manifest["encoders"], manifest["tables"][1]
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match="'t1.weight'. belong to no table"):
         tbe.load(tmp_path)
+
+
+def test_no_changed_digit_of_a_manifest_loads(tmp_path):
+    list(job(tmp_path, 7, encoder=Hasher(3, seed=41)))
+    text = (tmp_path / "manifest.json").read_text()
+    assert tbe.load(tmp_path).encoder("t1").seed == 41
+    for digit in re.finditer(r"\d", text):
+        other = str((int(digit[0]) + 1) % 10)
+        (tmp_path / "manifest.json").write_text(text[: digit.start()] + other + text[digit.end() :])
+        with pytest.raises(ValueError, match="cannot load"):
+            tbe.load(tmp_path)
+
+
+def test_a_folders_arrays_are_read_and_kept(tmp_path):
+    list(job(tmp_path / "folder", 1, arrays={"dense": np.arange(3.0)}))
+    tbe.load(tmp_path / "folder").save(tmp_path / "file")
+    for path in (tmp_path / "folder", tmp_path / "file"):
+        assert {name: array.tolist() for name, array in tbe.load_arrays(path).items()} == {"dense": [0, 1, 2]}
+    assert tbe.load_arrays(VERSION_1) == tbe.load_arrays(VERSION_2) == {}
 
 
 def test_two_jobs_in_any_interleaving_leave_the_checkpoint_of_the_last_that_succeeded(tmp_path):
@@ -173,7 +196,7 @@ def test_a_job_that_commits_while_another_tidies_up_keeps_its_shards(tmp_path, m
     assert saved_value(tmp_path) == 3 and len(list(tmp_path.iterdir())) == 3
 
 
-@pytest.mark.parametrize(("point", "expected"), [("restore", 2), ("open_tensors", 2), ("copy_rows", 1)])
+@pytest.mark.parametrize(("point", "expected"), [("from_json", 2), ("open_tensors", 2), ("copy_rows", 1)])
 def test_a_load_during_another_jobs_save_gives_the_old_checkpoint_or_the_new(
     tmp_path, monkeypatch, point, expected
 ):

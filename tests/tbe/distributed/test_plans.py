@@ -15,9 +15,10 @@ from jagged.backend.devices import CPU
 from optim import PER_ROW, SGD, Adam, Optimizer, RowwiseAdagrad
 from tbe import Table
 from tbe._tables.schema import Schema
+from tbe._tables.store import Contents, Settings, Store
 from tbe.distributed import Stage, _planner, plan_sharding
 from tbe.distributed._cutting import Cutter
-from tbe.distributed._input import Outgoing
+from tbe.distributed._input import Transit
 from tbe.distributed._routes import Routes
 
 KINDS = st.sampled_from(["auto", "table", "row", "column"])
@@ -41,7 +42,7 @@ def test_every_element_lies_on_exactly_one_rank(shapes, ranks):
 def test_auto_keeps_like_tables_whole_and_spreads_them_evenly():
     plan = plan_sharding([Table(f"t{i}", 10**6, 64) for i in range(8)], 4)
     assert set(plan.sharding.values()) == {"table"}
-    assert plan.memory == (2 * 256 * 10**6,) * 4
+    assert plan.memory == (2 * (256 + 4) * 10**6,) * 4  # with the state of row-wise Adagrad
     assert [shard.rank for (shard,) in plan.shards.values()] == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
@@ -57,6 +58,7 @@ def test_auto_spreads_traffic_as_well_as_memory():
         (128, "sum", SGD(), "column"),
         (16, "sum", SGD(), "row"),
         (128, "mean", RowwiseAdagrad(), "row"),
+        (128, "sum", None, "row"),
         (128, "sum", Signed(), "row"),
         (16, "max", Adam(), "column"),
         (128, "max", RowwiseAdagrad(), "table"),
@@ -69,15 +71,29 @@ def test_auto_cuts_a_large_table_in_the_cheapest_exact_way(dim, pooling, optimiz
 
 def test_auto_cuts_no_more_tables_than_it_must_to_fit_and_refuses_what_cannot():
     tables = [Table(name, 100, 8) for name in "abc"]
-    assert sorted(plan_sharding(tables, 2, memory_per_rank=4800).sharding.values()) == [
+    assert sorted(plan_sharding(tables, 2, optimizer=SGD(), memory_per_rank=4800).sharding.values()) == [
         "row",
         "table",
         "table",
     ]
     with pytest.raises(MemoryError, match=r"do not fit on 2 rank.*4800 bytes"):
-        plan_sharding(tables, 2, memory_per_rank=4799)
+        plan_sharding(tables, 2, optimizer=SGD(), memory_per_rank=4799)
     with pytest.raises(MemoryError, match="6400 bytes"):
-        plan_sharding(tables, 2, sharding="table", memory_per_rank=4800)
+        plan_sharding(tables, 2, sharding="table", optimizer=SGD(), memory_per_rank=4800)
+
+
+def test_a_table_that_the_default_optimizer_keeps_whole_is_named_when_it_does_not_fit():
+    tables = [Table("peak", 100, 8, pooling="max")]
+    with pytest.raises(MemoryError, match=r"\['peak'\] pool by max.*Adagrad"):
+        plan_sharding(tables, 2, memory_per_rank=3000)
+    with pytest.raises(ValueError, match="RowwiseAdagrad needs whole rows.*element-wise optimizer"):
+        plan_sharding(tables, 2, sharding="column")
+
+
+@pytest.mark.parametrize("name", ["LAMB", "LARS"])
+def test_a_column_of_a_wider_row_does_not_pass_for_a_row_of_one_element(name):
+    with pytest.raises(ValueError, match=f"{name} needs whole rows"):
+        plan_sharding([Table("a", 4, 2)], 2, sharding="column", optimizer=getattr(optim, name)())
 
 
 @dataclass
@@ -134,7 +150,7 @@ def test_a_tight_or_impossible_plan_tries_few_placements_and_prints_little(monke
     tables, place, tries = [Table(f"t{i}\x1b[2J", 1600, 8) for i in range(count)], _planner._place, []
     monkeypatch.setattr(_planner, "_place", lambda *a, **k: tries.append(1) or place(*a, **k))
     try:
-        text = repr(plan := plan_sharding(tables, 16, memory_per_rank=share * count * 3200))
+        text = repr(plan := plan_sharding(tables, 16, optimizer=SGD(), memory_per_rank=share * count * 3200))
         assert list(plan.sharding.values()).count("row") == count % 16
     except MemoryError as error:
         text = str(error)
@@ -157,14 +173,14 @@ def test_each_id_goes_to_the_shard_of_its_row(rows, ranks, data):
     edges = [edge + step for shard in plan.shards["a"] for edge in [shard.rows.stop] for step in (-1, 0)]
     bags = [edges, [], [-1, 0, *data.draw(st.lists(st.integers(0, rows)))]]
     cutter = Cutter(Routes(Schema.of([table]), plan))
-    out = Outgoing(cutter, KeyedJaggedTensor.from_lists({"a": bags}), None, CPU, "ignore")
+    contents = Contents({"a": Store(table, None)}, True, Settings(bounds_check="ignore"))
+    out = Transit(KeyedJaggedTensor.from_lists({"a": bags}), cutter, contents, CPU)
     expected = [
         [x - shard.rows.start for x in bag if x in shard.rows and x != table.padding_idx]
         for shard in plan.shards["a"]
         for bag in bags
     ]
     assert out.lengths.ravel().tolist() == list(map(len, expected))
-    assert cutter.scatter(*out.bags, out.counts, np.int64, False)[0].tolist() == [
-        x for b in expected for x in b
-    ]
-    assert out.skipped == sum(x not in range(rows) for bag in bags for x in bag)
+    ids, _ = cutter.scatter(out.bags, out.lengths.sum(1), np.int64, False)
+    assert ids.tolist() == [x for bag in expected for x in bag]
+    assert out.own_skipped == sum(x not in range(rows) for bag in bags for x in bag)

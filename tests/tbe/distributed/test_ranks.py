@@ -57,6 +57,30 @@ def test_the_manuals_example_runs_on_two_ranks(tmp_path):
     assert tbe.load(tmp_path / "checkpoint").step == 5
 
 
+CTRL_C = """
+import os, signal, time
+from mpi4py import MPI
+from tbe import Table
+from tbe.distributed import ShardedEmbeddingBagCollection
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+comm = MPI.COMM_WORLD
+bags = ShardedEmbeddingBagCollection([Table("a", 4, 2)], comm)
+waiting = comm.bcast(os.getpid())
+if comm.rank == 0:
+    print("waiting", flush=True)
+    bags.close()
+time.sleep(2)
+os.kill(waiting, signal.SIGINT)
+time.sleep(1000)
+"""
+
+
+def test_ctrl_c_ends_a_job_in_which_a_rank_waits_for_one_that_never_comes():
+    status, output = mpiexec(2, "-c", CTRL_C, timeout=120)
+    assert status != 0 and "waiting" in output and "timed out" not in output, output
+
+
 KILLED_SAVE = """
 import os, signal, sys
 from mpi4py import MPI
