@@ -32,7 +32,10 @@ def expected_rows(ids: np.ndarray) -> np.ndarray:
 
 
 def write(path: Path, rows: int) -> None:
-    """Saves a table of zeros, which takes no memory, then fills it in the file a chunk at a time."""
+    """Saves a table of zeros, which takes no memory, then fills it in the file a chunk at a time.
+
+    Its checksums are then wrong, which only a save or a copy of the mapped file would notice.
+    """
     table = tbe.Table("t0", rows, DIM, init="zeros")
     tbe.EmbeddingBagCollection([table], optimizer=RowwiseAdagrad()).save(path)
     with open_tensors(path, "jagged-tbe collection", 2) as file:
@@ -84,7 +87,8 @@ def main() -> None:
     parser.add_argument("--folder", default=".")
     options = parser.parse_args()
     workload = Workload([int(options.gib * 2**30) // (4 * DIM)], [DIM], 1024, 20)
-    batches, rows = workload.jagged(workload.batches()), []
+    batches = workload.jagged(workload.batches())
+    rows = []
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         path = Path(folder, "large.safetensors")
         write(path, workload.rows[0])

@@ -1,7 +1,7 @@
-"""What pickles refer to, so that code can move without breaking them. Not for calling directly.
+"""What pickles refer to, and how those of earlier releases become today's objects. Not for calling directly.
 
-A pickle names a class by its public path, such as "tbe:Table". Those of release 0.1.0 name the
-private modules of that release, which the table below keeps answering for.
+A pickle names a class by its public path, such as "tbe:Table", so that code can move. Every package imports
+this module, so the functions that convert states import what they need when they run.
 """
 
 import pkgutil
@@ -11,20 +11,46 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-# "old module": {"old name": "where it is now"}
+
+def blank(path: str, *arguments: object) -> object:
+    """An instance of the class at a public path, for pickle to give its state."""
+    cls = pkgutil.resolve_name(path)
+    return cls.__new__(cls, *arguments)
+
+
+class PickledByName:
+    """Instances pickle under the name that the class's package exports. A user's subclass keeps its own."""
+
+    __slots__ = ()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        cls = type(self)
+        usual = super().__reduce_ex__(max(int(protocol), 2))
+        package = cls.__module__.partition("._")[0]
+        if package.partition(".")[0] not in ("jagged", "optim", "tbe"):
+            return usual
+        if getattr(sys.modules[package], cls.__name__, None) is not cls:
+            return usual
+        return blank, (f"{package}:{cls.__name__}",), *usual[2:]
+
+
+# Release 0.1.0 named each class by its private module. This table answers for those that are gone, as
+# {"old module": {"old name": "where it is now"}}. Its internal classes open as plain holders of attributes.
+# It also named jagged._ops.bucketize.Bucketized, jagged.backend.devices.get_device,
+# optim._sparse_gradient.SparseGradient, and Shard and ShardingPlan of tbe.distributed._planner. If one of
+# those modules goes, it belongs here too.
+_HOLDER = "jagged.pickling:_Attributes"
 _MOVED = {
-    "jagged._convert.strings": {"Strings": "jagged._columns.strings:Strings"},
+    "jagged._convert.strings": {"Strings": _HOLDER},
     "jagged._jagged_tensor": {"JaggedTensor": "jagged:JaggedTensor"},
     "jagged._keyed_jagged_tensor": {"KeyedJaggedTensor": "jagged:KeyedJaggedTensor"},
     "jagged._keyed_tensor": {"KeyedTensor": "jagged:KeyedTensor"},
     "jagged._vocabulary": {
         "Vocabulary": "jagged:Vocabulary",
-        "_IntegerIndex": "argparse:Namespace",  # any plain holder of attributes
-        "_StringIndex": "argparse:Namespace",
+        "_IntegerIndex": _HOLDER,
+        "_StringIndex": _HOLDER,
     },
-    "jagged.backend.simulated_array": {
-        "SimulatedArray": "jagged.backend.runtime.simulated_array:SimulatedArray"
-    },
+    "jagged.backend.simulated_array": {"SimulatedArray": "jagged.pickling:_OldSimulatedArray"},
     "optim._adagrad": {"Adagrad": "optim:Adagrad", "RowwiseAdagrad": "optim:RowwiseAdagrad"},
     "optim._adam": {"Adam": "optim:Adam", "PartialRowwiseAdam": "optim:PartialRowwiseAdam"},
     "optim._ftrl": {"FTRL": "optim:FTRL"},
@@ -34,23 +60,34 @@ _MOVED = {
     "optim._sgd": {"SGD": "optim:SGD"},
     "optim._state": {"State": "optim:State", "StateKind": "optim:StateKind"},
     "tbe._bags": {"EmbeddingBagCollection": "tbe:EmbeddingBagCollection"},
-    "tbe._bounds": {"Bounds": "jagged.pickling:_OldBounds"},
-    "tbe._collection": {"Settings": "tbe._tables.store:Settings"},
+    "tbe._bounds": {"Bounds": _HOLDER},
+    "tbe._collection": {"Settings": _HOLDER},
     "tbe._gradients": {"Gradients": "tbe:Gradients"},
     "tbe._quantized.collections": {
         "QuantizedEmbeddingBagCollection": "tbe:QuantizedEmbeddingBagCollection",
         "QuantizedEmbeddingCollection": "tbe:QuantizedEmbeddingCollection",
     },
     "tbe._sequences": {"EmbeddingCollection": "tbe:EmbeddingCollection"},
-    "tbe._quantized.format": {"Quantized": "tbe._tables.quantized:Quantized"},
-    "tbe._store": {"Store": "tbe._tables.store:Store"},
+    "tbe._quantized.format": {"Quantized": _HOLDER},
+    "tbe._store": {"Store": _HOLDER},
     "tbe._table": {"Table": "tbe:Table"},
 }
 
 
-class _OldBounds:
-    def __init__(self, mode: str) -> None:
-        self._skipped = 0
+class _Attributes:
+    """Pickle gives it the attributes of an object whose class is gone."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+
+class _OldSimulatedArray:
+    """It turns into an array of the simulated GPU, because what holds it has a reference to it already."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        cls = pkgutil.resolve_name("jagged.backend.runtime.simulated_array:SimulatedArray")
+        self.__class__ = cls
+        cls.__init__(self, state["_memory"])
 
 
 class _MovedModule(ModuleType):
@@ -63,38 +100,64 @@ class _MovedModule(ModuleType):
 sys.modules.update({name: _MovedModule(name) for name in _MOVED})
 
 
-def blank(path: str, *arguments: object) -> object:
-    """An instance of the class at a public path, for pickle to give its state."""
-    cls = pkgutil.resolve_name(path)
-    return cls.__new__(cls, *arguments)
-
-
 def vocabulary_state(state: dict[str, Any]) -> dict[str, Any]:
     """A pickled Vocabulary's state in today's form. Release 0.1.0 pickled its index as an object."""
     if "_encoder" in state:
         return state
-    from jagged._ids.raw import take  # these modules import this one
-    from jagged._ids.stored import id_tensors
-
     state = dict(state)
     ids = state.pop("_index").known
-    kind, tensors = id_tensors(take(ids, np.arange(len(ids))))
+    if isinstance(ids, np.ndarray):
+        return {**state, "_encoder": ({"kind": "int"}, {"ids": ids})}
+    from jagged._columns.strings import Strings
+    from jagged._ids.raw import take
+    from jagged._ids.stored import id_tensors
+
+    strings = Strings(ids.data, ids.starts, ids.ends, ids.is_text)
+    kind, tensors = id_tensors(take(strings, np.arange(len(strings))))
     return {**state, "_encoder": ({"kind": kind}, tensors)}
 
 
-class PickledByName:
-    """Instances pickle under the name that the class's package exports. A user's subclass keeps its own."""
+def _collection_of_0_1_0(state: tuple[Any, ...]) -> dict[str, Any]:
+    """A collection's state as release 0.2.0 had it. Release 0.1.0 pickled a tuple of internal objects."""
+    stores, device, settings, step, bounds = state
+    return {
+        "stores": [
+            {**vars(store), "packed": store.packed and (store.packed.bits, store.packed.parameters)}
+            for store in stores
+        ],
+        "device": device,
+        "skipped": getattr(bounds, "_skipped", 0),
+        "settings": vars(settings),
+        "step": step,
+        "lags": {},
+    }
 
-    __slots__ = ()
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        cls, usual = type(self), super().__reduce_ex__(max(int(protocol), 2))
-        package = cls.__module__.partition("._")[0]
-        if package.partition(".")[0] not in ("jagged", "optim", "tbe"):
-            return usual
-        if getattr(sys.modules[package], cls.__name__, None) is not cls:
-            return usual
-        return blank, (f"{package}:{cls.__name__}",), *usual[2:]
+def collection_state(state: dict[str, Any] | tuple[Any, ...], pooled: bool) -> dict[str, Any]:
+    """A pickled collection's state in today's form. Release 0.2.0 pickled the fields of each store."""
+    if isinstance(state, tuple):
+        state = _collection_of_0_1_0(state)
+    if "collection" in state:
+        return state
+    from tbe._checkpoint.contents import describe
+    from tbe._tables.quantized import Quantized
+    from tbe._tables.store import Contents, Store, by_name, checked_settings
+
+    stores = []
+    for old in state["stores"]:
+        packed = old["packed"] and Quantized.of(old["table"].embedding_dim, *old["packed"][:2])
+        encoder = old.get("encoder")
+        stores.append(Store(old["table"], old["weights"], old["optimizer"], packed=packed, encoder=encoder))
+    taken = {name: state["step"] - lag for name, lag in state["lags"].items()}
+    contents = Contents(by_name(stores), pooled, checked_settings(**state["settings"]), state["step"], taken)
+    return {
+        "collection": describe(contents),
+        "stores": [{"weights": old["weights"], "state": old["state"]} for old in state["stores"]],
+        "arrays": {},
+        "device": state["device"],
+        "skipped": state["skipped"],
+        "clocks": {},
+    }
 
 
 def upgraded_history(state: dict[str, Any]) -> dict[str, Any]:

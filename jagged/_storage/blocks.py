@@ -1,13 +1,11 @@
 """Passes over a whole table that hold only a few of its rows on the host at a time."""
 
 import math
-import mmap
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from jagged.backend.caller import best_effort
+from jagged._storage.mapping import mapped_file_of, verify_source
 from jagged.backend.devices import CPU, device_of, to_host
 from jagged.backend.dtypes import Array
 
@@ -21,25 +19,19 @@ def block_height(shape: tuple[int, ...], itemsize: int) -> int:
     return max(1, BLOCK_BYTES // max(1, math.prod(shape[1:]) * itemsize))
 
 
-def _read_ahead(block: np.ndarray) -> None:
-    """A mapped file is set up for random access, so a pass has to ask for its pages."""
-    owner: Any = block
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    mapping = getattr(owner.base, "obj", None)
-    if isinstance(mapping, mmap.mmap):
-        start = block.ctypes.data - owner.ctypes.data
-        with best_effort(AttributeError, ValueError):
-            mapping.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, 2 * block.nbytes)
-
-
 def host_blocks(array: Array) -> Iterator[tuple[int, np.ndarray]]:
-    """(first row, rows on the host) for each block of an array of any device."""
+    """(first row, rows on the host) for each block of an array of any device.
+
+    Whatever saves, copies or converts a table reads it here, so this is where a mapped file is verified.
+    """
+    verify_source(array)
+    file = mapped_file_of(array)
     height = block_height(array.shape, array.itemsize)
     for start in range(0, len(array), height):
-        block = to_host(array[start : start + height])
-        _read_ahead(block)
-        yield start, block
+        block = array[start : start + height]
+        if file is not None:
+            file.read_ahead(block)
+        yield start, to_host(block)
 
 
 def bytes_of(block: np.ndarray) -> np.ndarray:
@@ -72,9 +64,11 @@ def copy_rows(source: Array, target: Array) -> None:
         target[...] = source
         return
     if not target.ndim:
-        source, target = source.reshape(1), target.reshape(1)
+        source = source.reshape(1)
+        target = target.reshape(1)
     for first, block in host_blocks(source):
-        data, part = bytes_of(block), target[first : first + len(block)]
+        data = bytes_of(block)
+        part = target[first : first + len(block)]
         if device is not CPU:
             part[...] = device.put(block)
         elif part.flags.c_contiguous:

@@ -8,16 +8,26 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
-from jagged.backend.caller import best_effort
+try:
+    import fcntl
+except ImportError:  # on Windows
+    fcntl = None  # type: ignore[assignment]
 
-FilePath = str | os.PathLike[str]
+FilePath: TypeAlias = str | os.PathLike[str]
 
 # How mounted buckets and network folders say that they lack an operation.
 _LACKING = {
-    *(errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.ENODEV),
-    *(errno.EINVAL, errno.ESPIPE, errno.EXDEV, errno.EPERM),
+    errno.EINVAL,
+    errno.ENODEV,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.ENOTTY,
+    errno.EOPNOTSUPP,
+    errno.EPERM,
+    errno.ESPIPE,
+    errno.EXDEV,
 }
 
 
@@ -26,12 +36,40 @@ def is_unsupported(error: OSError) -> bool:
     return error.errno in _LACKING or isinstance(error, io.UnsupportedOperation)
 
 
+@contextlib.contextmanager
+def where_supported() -> Iterator[None]:
+    """Go on without an operation that the file system lacks. A real failure is still raised."""
+    try:
+        yield
+    except OSError as error:
+        if not is_unsupported(error):
+            raise
+
+
+def _flush_to_disk(descriptor: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's own cache.
+        with where_supported():
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    with where_supported():  # A file system without it stores a file when that is closed.
+        os.fsync(descriptor)
+
+
 def _sync(file: BinaryIO) -> None:
     file.flush()
+    _flush_to_disk(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename last. Windows cannot open a folder, and some systems cannot sync one."""
     try:
-        os.fsync(file.fileno())
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _flush_to_disk(descriptor)
+        finally:
+            os.close(descriptor)
     except OSError as error:
-        if not is_unsupported(error):  # a file system without it stores a file when it is closed
+        if error.errno not in (errno.EACCES, errno.EBADF, errno.EISDIR, *_LACKING):
             raise
 
 
@@ -62,12 +100,7 @@ def put_in_place(draft: Path, target: Path) -> None:
             return _copy_to_new(draft, target)
         advice = "It is unchanged; save under another name, or delete it first"
         raise OSError(error.errno, f"{error.strerror}: {reason}. {advice}") from error
-    with best_effort():  # not every system can sync a folder
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    _sync_folder(target.parent)
 
 
 @contextlib.contextmanager
@@ -83,7 +116,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
     draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(8)}.tmp")
     try:
         with open(draft, "wb") as file:
-            with best_effort():
+            with contextlib.suppress(FileNotFoundError, PermissionError), where_supported():
                 shutil.copymode(target, draft)
             yield file
             _sync(file)
@@ -93,5 +126,6 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
     finally:
-        with best_effort():
-            draft.unlink()
+        if os.path.lexists(draft):
+            with contextlib.suppress(FileNotFoundError, PermissionError), where_supported():
+                draft.unlink()

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from jagged._storage.checksums import DIGEST_BYTES, parts_of
+from jagged._storage.digests import check_digest, with_digest
 from jagged.backend.dtypes import Array
 from jagged.backend.runtime.memory import CACHE_LINE
 
@@ -23,8 +24,13 @@ _RESERVED = re.compile(r"\d+\.(padding|renamed)|\.checksums|__metadata__")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LENGTH_BYTES = 8
 _MAX_BYTES = 100_000_000  # the format's own limit
+# All that the metadata of a file without a digest can hold.
+_PLAIN_KEYS = ("format", "version", "numpy", "collection", "encoder", "kind", "token", "rank")
 _DTYPES = {
-    **{"BOOL": "|b1", "BF16": "ml_dtypes.bfloat16", "I8": "|i1", "U8": "|u1"},
+    "BOOL": "|b1",
+    "BF16": "ml_dtypes.bfloat16",
+    "I8": "|i1",
+    "U8": "|u1",
     **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (2, 4, 8)},
 }
 _CODES = {description: code for code, description in _DTYPES.items()}
@@ -51,37 +57,48 @@ def _dtype(description: str) -> np.dtype:
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, description.partition(".")[2]))
-    has_fields = description.startswith("[")
-    dtype = (
-        np.lib.format.descr_to_dtype(ast.literal_eval(description)) if has_fields else np.dtype(description)
-    )
+    if description.startswith("["):  # it has fields
+        dtype = np.lib.format.descr_to_dtype(ast.literal_eval(description))
+    else:
+        dtype = np.dtype(description)
     if dtype.hasobject:
         raise ValueError(f"the dtype {description} holds Python objects")
     return dtype
 
 
+def _require_storable(name: str, dtype: np.dtype) -> None:
+    if _RESERVED.fullmatch(name):
+        raise ValueError(f"the tensor name {name!r} is reserved by the file format")
+    if dtype.hasobject or (_describe(dtype) not in _CODES and _dtype(_describe(dtype)) != dtype):
+        raise TypeError(
+            f"cannot save {name!r}: arrays of dtype {dtype} are not plain bytes that NumPy can describe; "
+            "convert it to numbers or, with astype(str), to fixed-width strings"
+        )
+
+
+def _dtypes_and_shapes(records: Mapping[str, Any]) -> dict[str, object]:
+    """What the digest covers of the tensors. Offsets check one another, and other tools may reorder them."""
+    return {name: [record["dtype"], record["shape"]] for name, record in records.items()}
+
+
 def lay_out(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
     """The header, and where in the file each tensor starts: on a cache line. The checksums come last."""
-    parts = 0
     for name, array in tensors.items():
-        if _RESERVED.fullmatch(name):
-            raise ValueError(f"the tensor name {name!r} is reserved by the file format")
-        dtype = array.dtype
-        if dtype.hasobject or (_describe(dtype) not in _CODES and _dtype(_describe(dtype)) != dtype):
-            raise TypeError(
-                f"cannot save {name!r}: arrays of dtype {dtype} are not plain bytes that NumPy can describe; "
-                "convert it to numbers or, with astype(str), to fixed-width strings"
-            )
-        parts += len(parts_of(array.shape, dtype.itemsize))
+        _require_storable(name, array.dtype)
+    parts = sum(len(parts_of(array.shape, array.itemsize)) for array in tensors.values())
+    checksums = np.empty((parts, DIGEST_BYTES), np.uint8)
 
     records: dict[str, object] = {}
-    originals, starts, end = {}, {}, 0
-    checksums = np.empty((parts, DIGEST_BYTES), np.uint8)
+    originals = {}
+    starts = {}
+    end = 0
     for index, (name, array) in enumerate({**tensors, CHECKSUMS: checksums}.items()):
         if gap := -end % CACHE_LINE:  # the format allows no bytes that belong to no tensor
             records[f"{index}.padding"] = {"dtype": "U8", "shape": [gap], "data_offsets": [end, end + gap]}
-        starts[name], end = end + gap, end + gap + array.nbytes
-        stored, description = f"{index}.renamed" if _SURROGATE.search(name) else name, _describe(array.dtype)
+        starts[name] = end + gap
+        end = starts[name] + array.nbytes
+        stored = f"{index}.renamed" if _SURROGATE.search(name) else name
+        description = _describe(array.dtype)
         if stored != name or description not in _CODES:
             originals[stored] = {"name": name, "dtype": description}
         records[stored] = {
@@ -89,8 +106,10 @@ def lay_out(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> tuple[
             "shape": array.shape if description in _CODES else (*array.shape, array.itemsize),
             "data_offsets": [starts[name], end],
         }
-    about = {**metadata, "numpy": json.dumps(originals)} if originals else dict(metadata)
-    text = json.dumps({"__metadata__": about, **records}, separators=(",", ":")).encode()
+    if originals:
+        metadata = {**metadata, "numpy": json.dumps(originals)}
+    metadata = with_digest(metadata, _dtypes_and_shapes(records))
+    text = json.dumps({"__metadata__": metadata, **records}, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH_BYTES + len(text)) % CACHE_LINE)
     if len(text) > _MAX_BYTES:
         raise ValueError(f"cannot save: the file's header would exceed {_MAX_BYTES} bytes")
@@ -115,7 +134,8 @@ def read_header(file: BinaryIO, size: int) -> tuple[dict[str, Any], int]:
 
 
 def _entry(name: str, record: dict[str, Any], first: int, description: str | None) -> Entry:
-    shape, offsets = record["shape"], record["data_offsets"]
+    shape = record["shape"]
+    offsets = record["data_offsets"]
     if record["dtype"] not in _DTYPES:
         raise ValueError(f"tensor {name!r} has the unexpected dtype {record['dtype']!r}")
     if len(offsets) != 2 or not all(type(n) is int and n >= 0 for n in (*shape, *offsets)):
@@ -131,11 +151,13 @@ def _entry(name: str, record: dict[str, Any], first: int, description: str | Non
 def checked_entries(
     records: dict[str, Any], metadata: dict[str, str], first: int, size: int
 ) -> dict[str, Entry]:
-    """The tensors, which with their padding must fill the file from `first` to `size`."""
-    originals, entries, end = json.loads(metadata.get("numpy", "{}")), {}, first
+    """The tensors. With their padding they must fill the file from `first` on, and match the digest."""
+    originals = json.loads(metadata.get("numpy", "{}"))
+    entries = {}
     for stored, record in records.items():
         original = originals.get(stored, {"name": stored, "dtype": None})
         entries[original["name"]] = _entry(original["name"], record, first, original["dtype"])
+    end = first
     for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].stop)):
         if entry.start != end:
             raise ValueError(f"tensor {name!r} starts at byte {entry.start}, but should at {end}")
@@ -143,4 +165,5 @@ def checked_entries(
     if size != end:
         fault = "truncated" if size < end else "too long"
         raise ValueError(f"it is {fault}: it has {size} bytes, and its header describes {end}")
+    check_digest(metadata, _PLAIN_KEYS, _dtypes_and_shapes(records))
     return {name: entry for name, entry in entries.items() if not _PADDING.fullmatch(name)}

@@ -8,22 +8,26 @@ import contextlib
 import errno
 import functools
 import io
+import math
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jagged._storage.blocks import BLOCK_BYTES, block_height, bytes_of, copy_rows, host_blocks, occupied_spans
-from jagged._storage.checksums import DIGEST_BYTES, Checksum, parts_of
-from jagged._storage.files import FilePath, is_unsupported, replacing
-from jagged._storage.header import CHECKSUMS, checked_entries, lay_out, read_header
-from jagged.backend.caller import best_effort
+from jagged._storage.blocks import BLOCK_BYTES, block_height, bytes_of, copy_rows, occupied_spans
+from jagged._storage.checksums import DIGEST_BYTES, Checksum, blank_checksums, blocks_by_part, parts_of
+from jagged._storage.files import FilePath, is_unsupported, replacing, where_supported
+from jagged._storage.header import CHECKSUMS, Entry, checked_entries, lay_out, read_header
+from jagged._storage.mapping import MappedFile, map_file
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array
-from jagged.backend.runtime.memory import _NO_RESERVE
+
+# What code raises when it meets JSON of another shape than it expects.
+_MALFORMED = (TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, SyntaxError)
 
 
 def namespaced(namespace: str, tensors: Mapping[str, Array]) -> dict[str, Array]:
@@ -36,7 +40,8 @@ class _NoHoles(Exception):
 
 
 def _write_spans(file: BinaryIO, spans: Iterator[tuple[int, np.ndarray]], holes: bool) -> None:
-    end, skipped = 0, False
+    end = 0
+    skipped = False
     try:
         for position, data in spans:
             if holes and position - end >= mmap.PAGESIZE:
@@ -51,7 +56,7 @@ def _write_spans(file: BinaryIO, spans: Iterator[tuple[int, np.ndarray]], holes:
     except OSError as error:
         if not (skipped and is_unsupported(error)):
             raise
-        with best_effort():  # it would try the refused write again
+        with where_supported():  # closing tries the refused write again
             file.close()
         raise _NoHoles from error
 
@@ -63,16 +68,13 @@ def _spans(
     yield 0, np.frombuffer(header, np.uint8)
     checksums = {}
     for name, array in tensors.items():
-        parts, position = parts_of(array.shape, array.itemsize), 0
-        checksums[name] = [Checksum() for _ in parts]
-        for first, block in host_blocks(array if array.ndim else array.reshape(1)) if parts else ():
-            data = bytes_of(block)
+        checksums[name] = blank_checksums(array)
+        for part, position, data in blocks_by_part(array):
             if occupied_spans(data):
                 data = data.copy()  # the checksum must hold even if another thread is writing
-                checksums[name][first // parts.step].add(position, data)
+                checksums[name][part].add(position, data)
                 for start, stop in occupied_spans(data):
                     yield starts[name] + position + start, data[start:stop]
-            position += len(data)
     digests = b"".join(checksum.digest() for name in sorted(checksums) for checksum in checksums[name])
     yield starts[CHECKSUMS], np.frombuffer(digests, np.uint8)
 
@@ -87,25 +89,74 @@ def write_tensors(path: FilePath, tensors: Mapping[str, Array], metadata: Mappin
             return
 
 
+def _view(file: MappedFile, entry: Entry) -> np.ndarray:
+    return np.ndarray(entry.shape, entry.dtype, np.asarray(file), entry.start)
+
+
+class _Verifier:
+    """Checks a whole mapped file against its checksums, when it is first called and after any change to it.
+
+    It reads a read-only mapping, so it sees the file itself, and not the private pages of one that trains.
+    """
+
+    def __init__(
+        self,
+        file: BinaryIO,
+        mapping: mmap.mmap,
+        entries: Mapping[str, Entry],
+        checksums: Mapping[str, list[bytes]],
+    ) -> None:
+        self._path = file.name
+        self._descriptor = os.dup(file.fileno())  # by then, the path may name another file
+        weakref.finalize(self, os.close, self._descriptor)
+        self._size = len(mapping)
+        self._mapped = MappedFile(mapping)
+        self._entries = entries
+        self._checksums = checksums
+        self._verified_as_of: int | None = None
+
+    def __call__(self) -> None:
+        status = os.fstat(self._descriptor)
+        if status.st_size < self._size:
+            raise ValueError(f"{self._path} has been truncated since it was mapped; load it again")
+        if status.st_mtime_ns == self._verified_as_of:
+            return
+        for name, entry in self._entries.items():
+            tensor = _view(self._mapped, entry)
+            found = blank_checksums(tensor)
+            for part, position, data in blocks_by_part(tensor):
+                found[part].add(position, data)
+            if [checksum.digest() for checksum in found] != self._checksums[name]:
+                raise ValueError(
+                    f"the mapped file {self._path} is damaged: tensor {name!r} does not match its checksum; "
+                    "load a sound copy"
+                )
+        self._verified_as_of = status.st_mtime_ns
+
+
 class TensorFile:
     """An open file whose header has been checked against its size. See `open_tensors`."""
 
     def __init__(self, file: io.BufferedReader, format_name: str, version: int) -> None:
-        self._file, self._status = file, os.fstat(file.fileno())
-        self._mapped: dict[str, np.ndarray] = {}
+        self._file = file
+        self._status = os.fstat(file.fileno())
         records, first = read_header(file, self._status.st_size)
         self.metadata: dict[str, str] = records.pop("__metadata__", None) or {}
         if not isinstance(self.metadata, dict) or self.metadata.get("format") != format_name:
             raise ValueError(f"it holds something else: its metadata does not name {format_name!r}")
         if self.metadata.get("version") not in [str(known) for known in range(1, version + 1)]:
             raise ValueError(
-                f"it has format version {self.metadata.get('version')}, and this release reads up to "
-                f"version {version}; upgrade jagged-tbe"
+                f"it has format version {self.metadata.get('version')}, and this jagged-tbe reads up to "
+                f"version {version}; upgrade it"
             )
         self.version = int(self.metadata["version"])
         self.entries = checked_entries(records, self.metadata, first, self._status.st_size)
         self._checksums_entry = self.entries.pop(CHECKSUMS, None)
         self._checksums: dict[str, list[bytes]] = {}  # read when first needed
+        self._has_checksums = self.version > 1
+        # Some file systems report holes where there is data, and only a checksum can tell.
+        self._trusts_holes = self._has_checksums and hasattr(os, "SEEK_DATA")
+        self._mapped: dict[str, MappedFile] = {}  # by mode
 
     @property
     def occupied_bytes(self) -> int:
@@ -139,52 +190,76 @@ class TensorFile:
             raise ValueError("it was truncated while it was being read")
         return data
 
-    def _read_checksums(self) -> dict[str, list[bytes]]:
+    def _read_checksums(self) -> None:
+        if self._checksums or not self._has_checksums:
+            return
         parts = {name: parts_of(e.shape, e.dtype.itemsize) for name, e in sorted(self.entries.items())}
-        entry, size = self._checksums_entry, DIGEST_BYTES * sum(map(len, parts.values()))
+        size = DIGEST_BYTES * sum(map(len, parts.values()))
+        entry = self._checksums_entry
         if entry is None or entry.stop - entry.start != size:
             raise ValueError("its checksums are missing, or are those of other tensors")
-        digests = io.BytesIO(self._fill(np.empty(size, np.uint8), entry.start).tobytes())
-        return {name: [digests.read(DIGEST_BYTES) for _ in parts[name]] for name in parts}
+        data = self._fill(np.empty(size, np.uint8), entry.start)
+        if not data.reshape(-1, DIGEST_BYTES).any(axis=1).all():  # they come last, so they go missing first
+            raise ValueError(
+                "its checksums are zeros, as when a copy of the file was cut short; copy it again"
+            )
+        digests = io.BytesIO(data.tobytes())
+        self._checksums = {name: [digests.read(DIGEST_BYTES) for _ in parts[name]] for name in parts}
 
-    def _next_data(self, position: int) -> int:
-        """The first byte from `position` on that is not known to lie in a hole."""
-        with best_effort():
-            try:
-                return self._file.seek(position, os.SEEK_DATA) if hasattr(os, "SEEK_DATA") else position
-            except OSError as error:
-                if error.errno != errno.ENXIO:  # which says that there is no data from here on
-                    raise
-                return os.fstat(self._file.fileno()).st_size
-        return position
+    def _hole_bytes(self, position: int) -> int:
+        """How many bytes from `position` on are known to lie in a hole."""
+        if not self._trusts_holes:
+            return 0
+        try:
+            return max(0, self._file.seek(position, os.SEEK_DATA) - position)
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # which says that there is no data from here on
+                return self._status.st_size - position
+            if error.errno is None and not is_unsupported(error):  # a signal handler raised it
+                raise
+            return 0
+
+    def _part_blocks(self, entry: Entry, part: range, checksum: Checksum) -> Iterator[tuple[int, np.ndarray]]:
+        """(first row, rows) for each block of a part that is not in a hole. They are added to `checksum`."""
+        height = block_height(entry.shape, entry.dtype.itemsize)
+        row_bytes = math.prod(entry.shape[1:]) * entry.dtype.itemsize
+        first = part.start
+        while first < part.stop:
+            position = first * row_bytes
+            if skipped := self._hole_bytes(entry.start + position) // (height * row_bytes):
+                first += skipped * height
+                continue
+            block = np.empty((min(height, part.stop - first), *entry.shape[1:]), entry.dtype)
+            data = self._fill(bytes_of(block), entry.start + position)
+            if self._has_checksums:
+                checksum.add(position, data)
+            yield first, block
+            first += height
 
     def blocks(self, name: str, rows: range) -> Iterator[tuple[int, np.ndarray]]:
         """(first row, rows) for each block of those rows of a tensor, but for holes in the file.
 
-        Damage is found at the end of each part that the rows touch, so take all the blocks.
+        Damage is found at the end of each part that the rows touch, so take all the blocks. If the file
+        system may have reported a false hole, the part's blocks come a second time.
         """
-        dtype, shape, start, stop = self.entries[name]
-        parts, height = parts_of(shape, dtype.itemsize), block_height(shape, dtype.itemsize)
+        entry = self.entries[name]
+        parts = parts_of(entry.shape, entry.dtype.itemsize)
         if not parts or not rows:
             return
-        if self.version > 1 and not self._checksums:
-            self._checksums = self._read_checksums()
-        row_bytes = (stop - start) // parts.stop
-        for part in range(rows.start // parts.step, -(-rows.stop // parts.step)):
-            checksum, first, end = Checksum(), parts[part], min(parts[part] + parts.step, parts.stop)
-            while first < end:
-                position = start + first * row_bytes
-                if (holes := (self._next_data(position) - position) // (height * row_bytes)) > 0:
-                    first += holes * height
-                    continue
-                block = np.empty((min(height, end - first), *shape[1:]), dtype)
-                data = self._fill(bytes_of(block), position)
-                if self.version > 1:
-                    checksum.add(position - start, data)
-                if len(wanted := block[max(rows.start - first, 0) : max(rows.stop - first, 0)]):
+        self._read_checksums()
+        number = rows.start // parts.step
+        while number * parts.step < min(rows.stop, parts.stop):
+            part = range(parts[number], min(parts[number] + parts.step, parts.stop))
+            checksum = Checksum()
+            for first, block in self._part_blocks(entry, part, checksum):
+                wanted = block[max(rows.start - first, 0) : max(rows.stop - first, 0)]
+                if len(wanted):
                     yield max(first, rows.start), wanted
-                first += height
-            if self.version > 1 and checksum.digest() != self._checksums[name][part]:
+            if not self._has_checksums or checksum.digest() == self._checksums[name][number]:
+                number += 1
+            elif self._trusts_holes:
+                self._trusts_holes = False  # and read this part again
+            else:
                 raise ValueError(f"tensor {name!r} does not match its checksum: the file is damaged")
 
     def read(self, name: str, device: Device = CPU, *, sparse: bool = False) -> Array:
@@ -195,33 +270,29 @@ class TensorFile:
             copy_rows(block, out[first : first + len(block)])
         return out.reshape(shape)
 
-    def _map_file(self, mode: str) -> mmap.mmap:
-        try:
-            if mode == "c" and os.name != "nt":
-                return mmap.mmap(self._file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-            return mmap.mmap(
-                self._file.fileno(), 0, access=mmap.ACCESS_COPY if mode == "c" else mmap.ACCESS_READ
-            )
-        except OSError as error:
-            if not is_unsupported(error):
-                raise
-            advice = "this file system cannot map files; load without mmap_mode, or from a local copy"
-            raise OSError(error.errno, f"{error.strerror}: {advice}", self._file.name) from error
+    def _mapped_file(self, mode: str) -> MappedFile:
+        if mode not in self._mapped:
+            self._read_checksums()
+            position = self._file.raw.tell()
+            mapping = map_file(self._file, mode)
+            self._file.raw.seek(position, os.SEEK_SET)  # on Windows, mapping rewinds it behind the buffer
+            verify: Callable[[], None] | None = None
+            if self._has_checksums and mode == "r":
+                verify = _Verifier(self._file, mapping, self.entries, self._checksums)
+            elif self._has_checksums:
+                verify = self._mapped_file("r").verify
+            self._mapped[mode] = MappedFile(mapping, verify)
+        return self._mapped[mode]
 
     def map(self, name: str, mode: str) -> np.ndarray:
-        """A tensor that stays in the file: read-only ("r") or copy-on-write ("c"). It outlives `self`."""
-        dtype, shape, start, _ = self.entries[name]
-        if start % dtype.alignment:
+        """A tensor that stays in the file: read-only ("r") or copy-on-write ("c"). It outlives `self`.
+
+        The file is verified later, if the tensor is ever saved or copied.
+        """
+        entry = self.entries[name]
+        if entry.start % entry.dtype.alignment:
             raise ValueError(f"tensor {name!r} is not aligned in the file, so it cannot be mapped")
-        if mode not in self._mapped:
-            position = self._file.raw.tell()
-            mapping = self._map_file(mode)
-            self._file.raw.seek(position, os.SEEK_SET)  # on Windows, mapping rewinds it behind the buffer
-            # Otherwise each row that is looked up drags its neighbours in from the disk.
-            with best_effort(AttributeError):
-                mapping.madvise(mmap.MADV_RANDOM)
-            self._mapped[mode] = np.frombuffer(mapping, np.uint8)
-        return np.ndarray(shape, dtype, self._mapped[mode], start)
+        return _view(self._mapped_file(mode), entry)
 
 
 @contextlib.contextmanager
@@ -237,13 +308,6 @@ def open_tensors(path: FilePath, format_name: str, version: int, what: str = "")
             yield TensorFile(file, format_name, version)
         except ValueError as error:
             raise ValueError(f"{failure}: {error}") from None
-        except (
-            TypeError,
-            LookupError,
-            AttributeError,
-            ArithmeticError,
-            RecursionError,
-            SyntaxError,
-        ) as error:
+        except _MALFORMED as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"{failure}: its description is malformed ({cause})") from error

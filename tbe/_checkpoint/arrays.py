@@ -40,7 +40,10 @@ def _take_apart(value: object, label: str, parts: list[Array]) -> object:
             name: _take_apart(array, label, parts) for name, array in fields.items() if array is not None
         }
         return {"jagged": places, "mark": value._mark}
-    parts.append(as_array(value, label))
+    array = as_array(value, label)
+    if array.dtype.hasobject:
+        raise TypeError(f"cannot save {label}: it must be an array of numbers, got {type(value).__name__}")
+    parts.append(array)
     return len(parts) - 1
 
 

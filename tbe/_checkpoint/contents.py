@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +26,7 @@ Shared = TypeVar("Shared")
 
 UNREAD = np.empty((0, 0), np.float32)  # the weights of a store that is only described
 
+_MAX_STEP = 2**62 - 1
 _TABLE_FIELDS = ("name", "num_embeddings", "embedding_dim", "features", "dtype", "padding_idx", "trainable")
 _KINDS = {  # whether it is pooled, and whether it is quantized
     "pooled": (True, False),
@@ -102,10 +103,16 @@ def _at_place(objects: Sequence[Shared], place: object, noun: str) -> Shared | N
     return objects[place]
 
 
-def _checked_count(value: object, what: str, most: int) -> int:
-    if type(value) is not int or not 0 <= value <= most:
-        raise ValueError(f"{what} must be a count of at most {most}, got {value!r}")
-    return value
+def _steps_by_table(step: int, lags: Mapping[str, object], names: Collection[str]) -> dict[str, int]:
+    """A table's lag is how many of the collection's steps its optimizer has not taken."""
+    if stray := lags.keys() - names:
+        raise ValueError(f"the lags of {listed(sorted(stray))} belong to no table")
+    taken = {}
+    for name, lag in lags.items():
+        if type(lag) is not int or not 0 <= step - lag <= _MAX_STEP:
+            raise ValueError(f"the lag of {name!r} must be an integer of at most {step}, got {lag!r}")
+        taken[name] = step - lag
+    return taken
 
 
 def _restore_store(
@@ -141,7 +148,9 @@ def restore(record: Record) -> Contents:
     if kind not in _KINDS:
         raise ValueError(f"it holds a collection of the unknown kind {kind!r}")
     pooled, quantized = _KINDS[kind]
-    step = _checked_count(record["step"], "the step", 2**62 - 1)
+    step = record["step"]
+    if type(step) is not int or not 0 <= step <= _MAX_STEP:
+        raise ValueError(f"the step must be a count of at most {_MAX_STEP}, got {step!r}")
     if type(record["settings"]["seed"]) is not int:
         raise ValueError(f"the seed must be an integer, got {record['settings']['seed']!r}")
     settings = checked_settings(**record["settings"])
@@ -150,10 +159,7 @@ def restore(record: Record) -> Contents:
         for table in record["tables"]
     ]
     names = {table.name for table in checked_tables(store.table for store in stores)}
-    lags = record.get("lags", {})
-    if stray := lags.keys() - names:
-        raise ValueError(f"the lags of {listed(sorted(stray))} belong to no table")
-    taken = {name: step - _checked_count(lag, f"the lag of {name!r}", step) for name, lag in lags.items()}
+    taken = _steps_by_table(step, record.get("lags", {}), names)
     return Contents(by_name(stores), pooled, settings, step, taken)
 
 

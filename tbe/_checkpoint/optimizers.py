@@ -57,7 +57,9 @@ def _decode(value: Any) -> Any:
 
 
 def _describe(optimizer: Optimizer) -> dict[str, Any]:
-    cls, settings, private = type(optimizer), {}, {}
+    cls = type(optimizer)
+    settings = {}
+    private = {}
     for name, value in settings_of(optimizer).items():
         try:
             settings[name] = _encode(value)
@@ -107,7 +109,7 @@ def checked_classes(optimizers: Any) -> list[type[Optimizer]]:
 def _find_class(name: str, origin: str, classes: Sequence[type[Optimizer]], shared_name: bool) -> Any:
     if origin == "optim":
         if name not in _BUILT_IN:
-            raise ValueError(f"it uses the optimizer {name!r}, which this release does not have")
+            raise ValueError(f"it uses the optimizer {name!r}, which this jagged-tbe does not have")
         return _BUILT_IN[name]
     # A class may have moved since, say from a notebook to a module. Its origin only breaks ties.
     found = [cls for cls in classes if cls.__name__ == name]
@@ -119,13 +121,15 @@ def _find_class(name: str, origin: str, classes: Sequence[type[Optimizer]], shar
 
 
 def _restore(cls: Any, record: dict[str, Any]) -> Optimizer:
-    settings, private = ({k: _decode(v) for k, v in record[part].items()} for part in ("settings", "private"))
+    settings = {name: _decode(value) for name, value in record["settings"].items()}
+    private = {name: _decode(value) for name, value in record["private"].items()}
     signature = inspect.signature(cls.__init__)
     arguments = {name: value for name, value in settings.items() if name in signature.parameters}
     try:
         signature.bind(None, **arguments)
     except TypeError:  # its constructor takes something other than its settings
-        optimizer, known = cls.__new__(cls), {name for name in settings if not name.startswith("_")}
+        optimizer = cls.__new__(cls)
+        known = {name for name in settings if not name.startswith("_")}
     else:
         optimizer = cls(**arguments)
         known = set(settings_of(optimizer))
@@ -148,7 +152,9 @@ def restore_optimizers(records: list[dict[str, Any]], classes: Sequence[type[Opt
     """The inverse of `describe_optimizers`. `classes` are the user-written ones."""
     written = {(record["class"], record["origin"]) for record in records if record["origin"] != "optim"}
     names = [name for name, _ in written]
-    return [
-        _restore(_find_class(r["class"], r["origin"], classes, names.count(r["class"]) > 1), r)
-        for r in records
-    ]
+    optimizers = []
+    for record in records:
+        shared_name = names.count(record["class"]) > 1
+        cls = _find_class(record["class"], record["origin"], classes, shared_name)
+        optimizers.append(_restore(cls, record))
+    return optimizers

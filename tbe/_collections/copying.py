@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 from typing import Any, Self
@@ -10,40 +9,53 @@ from typing import Any, Self
 from jagged._ids.id_map import ADMITTING
 from jagged._storage.files import FilePath
 from jagged.backend.devices import CPU, Device, follows_data, get_device
-from jagged.pickling import PickledByName
+from jagged.pickling import PickledByName, collection_state
 from tbe._checkpoint.arrays import UserArrays, array_tensors
 from tbe._checkpoint.collection import write
-from tbe._checkpoint.contents import to_json
+from tbe._checkpoint.contents import describe, restore, to_json
 from tbe._collections import display
 from tbe._collections.base import Tables
-from tbe._tables.initial import without_spent_init
-from tbe._tables.quantized import Quantized
-from tbe._tables.store import Contents, Settings, Store, by_name
+from tbe._tables.store import Contents, Store
+
+_PICKLED = ("weights", "state", "outgrown_encoders", "retired_encoders")  # the rest of a store is described
 
 
 def _copied(contents: Contents, device: Device) -> Contents:
     return contents.with_stores(store.copy_to(device) for store in contents.stores.values())
 
 
+def _independent(store: Store, memo: dict[int, object]) -> Store:
+    """The same memory, with copies of the optimizer and the encoder."""
+    table = dataclasses.replace(store.table, optimizer=copy.deepcopy(store.table.optimizer, memo))
+    optimizer = copy.deepcopy(store.optimizer, memo)
+    encoder = copy.deepcopy(store.encoder, memo)
+    return dataclasses.replace(store, table=table, optimizer=optimizer, encoder=encoder)
+
+
 class Copyable(Tables, PickledByName):
+    def _snapshot(self, device: Device) -> tuple[Contents, dict[str, int]]:
+        """A copy of the tables on `device`, and by table the evictions that the copied rows have followed.
+
+        The IdMaps are shared, or copied later, so they may have evicted more ids by then.
+        """
+
+        def copy_contents(contents: Contents) -> tuple[Contents, dict[str, int]]:
+            return _copied(contents, device), {name: clock for name, (_, clock) in self._clocks.items()}
+
+        return self._read(copy_contents)
+
+    def _set_clocks(self, clocks: dict[str, int]) -> None:
+        for name, clock in clocks.items():
+            self._clocks[name] = self._clocks[name][0], clock
+
     def _copy(self, device: Device, memo: dict[int, object] | None = None) -> Self:
         """A copy on `device`. It shares the optimizers and encoders, unless `deepcopy` gives its `memo`."""
-
-        def independent(store: Store) -> Store:
-            own, optimizer, encoder = copy.deepcopy(
-                (store.table.optimizer, store.optimizer, store.encoder), memo
-            )
-            table = dataclasses.replace(store.table, optimizer=own)
-            return dataclasses.replace(store, table=table, optimizer=optimizer, encoder=encoder)
-
-        def twin_of(contents: Contents) -> Self:
-            contents = _copied(contents, device)
-            if memo is not None:
-                contents = contents.with_stores(map(independent, contents.stores.values()))
-                contents.arrays = copy.deepcopy(contents.arrays, memo)
-            return self._around(contents, device)
-
-        twin = self._read(twin_of)
+        contents, clocks = self._snapshot(device)
+        if memo is not None:
+            contents = contents.with_stores(_independent(store, memo) for store in contents.stores.values())
+            contents.arrays = copy.deepcopy(contents.arrays, memo)
+        twin = self._around(contents, device)
+        twin._set_clocks(clocks)
         twin._bounds.take_over(self._bounds)
         return twin
 
@@ -66,14 +78,13 @@ class Copyable(Tables, PickledByName):
         def save_contents(contents: Contents) -> None:
             if given is not None:
                 contents = dataclasses.replace(contents, arrays=given)
-            record, extras = to_json(contents)
-            admissions.close()
+            # The rows must be right for the IdMaps as they are saved, even if another thread is admitting.
+            with self._queue, self._ordering, ADMITTING:
+                self._reset_evicted_rows()
+                record, extras = to_json(contents)
             write(path, contents, record, extras)
 
-        # Until the IdMaps are read, no id may lose its row, or the new owner would be saved with old values.
-        with self._lock, contextlib.ExitStack() as admissions:
-            admissions.enter_context(ADMITTING)
-            self._read(save_contents)
+        self._read(save_contents)
 
     @follows_data
     def __copy__(self) -> Self:
@@ -85,42 +96,28 @@ class Copyable(Tables, PickledByName):
 
     @follows_data
     def __getstate__(self) -> dict[str, object]:
-        # Pickle reads the encoders later, so their clocks go along to say what the rows have followed.
-        contents, clocks = self._read(lambda now: (_copied(now, CPU), dict(self._clocks)))
-        stores = [
-            {
-                **vars(s),
-                "table": without_spent_init(s.table),
-                "packed": s.packed and dataclasses.astuple(s.packed),
-            }
-            for s in contents.stores.values()
-        ]
+        """What `save` writes, with optimizers and encoders as objects; and what only a process needs."""
+        contents, clocks = self._snapshot(CPU)
         return {
-            "stores": stores,
+            "collection": describe(contents),
+            "stores": [
+                {field: getattr(store, field) for field in _PICKLED} for store in contents.stores.values()
+            ],
+            "arrays": contents.arrays,
             "device": self.device,
             "skipped": self.bounds_errors(),
-            "settings": dataclasses.asdict(contents.settings),
-            "step": contents.step,
-            "lags": {name: contents.step - taken for name, taken in contents.steps_by_table.items()},
             "clocks": clocks,
         }
 
-    def __setstate__(self, state: dict[str, Any] | tuple[Any, ...]) -> None:
-        if isinstance(state, tuple):  # from release 0.1.0
-            stores, name, settings, step, bounds = state
-            contents = Contents(by_name(stores), self._pooled, settings, step)
-            state = {"device": name, "skipped": bounds._skipped}
-        else:
-            stores = [
-                Store(**{**s, "packed": s["packed"] and Quantized(*s["packed"])}) for s in state["stores"]
-            ]
-            taken = {name: state["step"] - lag for name, lag in state["lags"].items()}
-            contents = Contents(
-                by_name(stores), self._pooled, Settings(**state["settings"]), state["step"], taken
-            )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = collection_state(state, self._pooled)
+        contents = restore(state["collection"])
+        pairs = zip(contents.stores.values(), state["stores"], strict=True)
+        contents = contents.with_stores(dataclasses.replace(store, **fields) for store, fields in pairs)
+        contents.arrays = state["arrays"]
         device = get_device(state["device"])
         self._start(_copied(contents, device), device)  # The copy aligns the rows again.
-        self._clocks.update(state.get("clocks", {}))
+        self._set_clocks(state["clocks"])
         self._bounds.skipped = state["skipped"]
 
     def _repr_html_(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from jagged._storage.files import FilePath
 from jagged.backend.devices import CPU, get_device
@@ -15,7 +15,7 @@ from tbe._checkpoint.optimizers import checked_classes
 from tbe._collections.quantized import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
 
-AnyCollection = (
+AnyCollection: TypeAlias = (
     EmbeddingBagCollection
     | EmbeddingCollection
     | QuantizedEmbeddingBagCollection
@@ -30,11 +30,12 @@ def load(
     mmap_mode: Literal["r", "c"] | None = None,
     optimizers: Iterable[type[Optimizer]] = (),
 ) -> AnyCollection:
-    """The collection that `save` wrote, of the same kind and ready to resume; verified unless mapped.
+    """The collection that `save` wrote, of the same kind and ready to resume. A damaged file is refused.
 
     `mmap_mode="r"` leaves the tables in the file, read-only; `"c"` lets them train, in private copies
-    of the pages that change. `optimizers` lists the user-written classes that the file uses: nothing
-    that a file names is ever imported. The folder of a sharded collection loads too, without MPI.
+    of the pages that change. Mapped rows are verified only when they are saved or copied. `optimizers`
+    lists the user-written classes that the file uses: nothing that a file names is ever imported. The folder
+    of a sharded collection loads too, without MPI.
 
     >>> import pathlib, tempfile, numpy as np
     >>> from tbe import Table
@@ -44,7 +45,8 @@ def load(
     ...     load(path).weights("items").tolist()
     [[1.0, 0.0], [0.0, 1.0]]
     """
-    home, classes = get_device(device), checked_classes(optimizers)
+    home = get_device(device)
+    classes = checked_classes(optimizers)
     if mmap_mode not in (None, "r", "c"):
         raise ValueError(f"mmap_mode must be None, 'r' or 'c', got {mmap_mode!r}")
     if mmap_mode is not None and home is not CPU:

@@ -51,11 +51,23 @@ def split_file(path):
 
 
 def rewrite(path, change):
-    """Apply `change(header, description)` to a checkpoint."""
+    """Apply `change(header, description)` to a checkpoint, and drop its digest, as older files have none."""
     header, data = split_file(path)
+    header["__metadata__"].pop("digest", None)
     description = json.loads(header["__metadata__"]["collection"])
     change(header, description)
     header["__metadata__"]["collection"] = json.dumps(description)
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def damage(path, tensor, place=0):
+    """Flip a bit in one byte of a tensor, in the file as it lies."""
+    header, data = split_file(path)
+    position = path.stat().st_size - len(data) + range(*header[tensor]["data_offsets"])[place]
+    with open(path, "r+b") as file:
+        file.seek(position)
+        byte = file.read(1)[0]
+        file.seek(position)
+        file.write(bytes([byte ^ 1]))

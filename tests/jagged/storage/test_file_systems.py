@@ -87,6 +87,47 @@ def test_a_real_failure_is_raised_and_leaves_the_old_file(name, fail, message, t
     assert os.listdir(tmp_path) == ["m"]
 
 
+@pytest.mark.skipif(not hasattr(os, "SEEK_DATA"), reason="this system reports no holes")
+@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("lie", [failing(errno.ENXIO), lambda position: position + (3 << 20)])
+def test_a_sound_file_loads_where_holes_are_reported_falsely(version, lie, tmp_path, monkeypatch):
+    class FalseHoles(io.FileIO):
+        def seek(self, position, whence=0):
+            return super().seek(lie(position)) if whence == os.SEEK_DATA else super().seek(position, whence)
+
+    def mounted(path, mode):
+        return io.BufferedReader(FalseHoles(path))
+
+    array = np.random.default_rng(0).random((1000, 1000))
+    write_tensors(tmp_path / "m", {"x": array}, {"format": "test", "version": version})
+    monkeypatch.setattr("jagged._storage.tensor_file.open", mounted, raising=False)
+    np.testing.assert_array_equal(load(tmp_path / "m"), array)
+
+
+@pytest.mark.parametrize("code", [None, errno.ENOTSUP, errno.ENOTTY, errno.EIO])
+def test_macos_flushes_the_drive_before_and_after_the_rename(code, tmp_path, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+    calls = []
+
+    def full_sync(descriptor, command):
+        calls.append(command)
+        if code is not None:
+            failing(code)()
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", full_sync)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: calls.append("fsync"))
+    monkeypatch.setattr(os, "replace", lambda *paths: calls.append("rename"))
+    if code == errno.EIO:
+        with pytest.raises(OSError, match=os.strerror(code)):
+            save(tmp_path / "m")
+        assert calls == [51]
+    else:
+        save(tmp_path / "m")
+        flush = [51] if code is None else [51, "fsync"]
+        assert calls == [*flush, "rename", *flush]
+
+
 def test_a_copy_that_fails_leaves_no_half_file(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "replace", failing(errno.ENOSYS))
     monkeypatch.setattr("shutil.copyfileobj", failing(errno.ENOSPC))

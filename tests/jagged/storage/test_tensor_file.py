@@ -1,13 +1,14 @@
 """Any array comes back as it was saved, and damage is found."""
 
 import hashlib
+import json
 import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from support import host, on
 
 from jagged._storage.blocks import copy_rows
@@ -133,6 +134,23 @@ def test_some_rows_are_verified_without_reading_the_others(path, monkeypatch):
     assert sum(reads) < (10 if sys.platform == "linux" else 33) << 20
     with pytest.raises(ValueError, match="checksum"):
         read(range(2**20 - 100, 2**20 - 99))
+
+
+def test_the_digest_is_the_documented_one(path):
+    write_tensors(path, {"é": np.ones((2, 3), "f4")}, ABOUT)
+    shapes = {"é": ["F32", [2, 3]], "1.padding": ["U8", [40]], ".checksums": ["U8", [1, 8]]}
+    text = json.dumps([ABOUT, shapes], sort_keys=True, separators=(",", ":"))
+    with safe_open(path, "numpy") as file:
+        assert file.metadata() == {**ABOUT, "digest": hashlib.sha256(text.encode()).hexdigest()}
+
+
+def test_a_file_that_the_safetensors_library_has_reordered_still_opens(path):
+    write_tensors(path, {"b": np.ones(3, "u1"), "a": np.arange(5.0)}, ABOUT)
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    save_file(load_file(path), path.with_stem("copy"), metadata)
+    with open_tensors(path.with_stem("copy"), "test", 2) as file:
+        assert file.read("a").tolist() == [0, 1, 2, 3, 4]
 
 
 def test_version_2_needs_its_checksums_and_version_1_does_not(path):

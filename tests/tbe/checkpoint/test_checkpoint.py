@@ -1,5 +1,6 @@
 """Saving, resuming, pickling and copying."""
 
+import contextlib
 import copy
 import json
 import pickle
@@ -16,6 +17,7 @@ from table_support import keyed, pooled, random_table, small_bags, snapshot
 
 import optim
 import tbe
+from jagged import Hasher, IdMap, Vocabulary
 from optim import PER_ELEMENT, SGD, Adam, Optimizer
 from tbe import EmbeddingBagCollection, EmbeddingCollection, Table
 
@@ -253,6 +255,25 @@ def test_truncated_and_foreign_files_are_refused(path):
         tbe.load(path.with_name("absent"))
 
 
+@pytest.mark.parametrize("saved", [True, False, None])
+def test_a_collection_keeps_the_check_finite_that_it_was_saved_with(saved, path):
+    EmbeddingBagCollection([Table("f", 4, 2)], check_finite=saved is not False).save(path)
+    if saved is None:
+        rewrite(path, lambda _, about: about["settings"].pop("check_finite"))
+    loaded = tbe.load(path)
+    for bags in (loaded, pickle.loads(pickle.dumps(loaded))):
+        with pytest.raises(ValueError, match="finite|NaN") if saved else contextlib.nullcontext():
+            bags.update(keyed("cpu", {"f": [[1]]}), np.full((1, 2), np.nan))
+
+
+def test_a_stored_table_whose_padding_row_an_id_can_get_still_opens(path):
+    EmbeddingBagCollection([Table("f", 4, 2)], encoders={"f": Hasher(4)}).save(path)
+    rewrite(path, lambda _, about: about["tables"][0].update(padding_idx=2))
+    loaded = tbe.load(path)
+    for bags in (loaded, pickle.loads(pickle.dumps(loaded)), reloaded(tbe.quantize(loaded, 8), path)):
+        assert bags.tables[0].padding_idx == 2 and len(bags.encoder("f")) == 4
+
+
 def test_version_1_files_still_open(device):
     path = ROOT / "tests/data/collection-v1.safetensors"
     bags = tbe.load(path, device=device, optimizers=[MyAdagrad])
@@ -281,3 +302,35 @@ def test_copies_train_like_the_original_and_apart_from_it(device, clone):
     train(other, [1])
     assert snapshot(bags) == before
     assert snapshot(train(bags, [1])) == snapshot(other) != before
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_model_keeps_sharing_its_encoder_and_optimizer_with_its_collection(clone):
+    users = IdMap(5)
+    optimizer = Holder(abs)
+    bags = EmbeddingBagCollection([Table("f", 5, 2)], optimizer=optimizer, encoders={"f": users})
+    new_users, new_bags, new_optimizer = clone([users, bags, optimizer])
+    assert new_bags.encoder("f") is new_users is not users
+    assert new_bags.optimizer("f") is new_optimizer is not optimizer
+
+
+def test_a_pickle_remembers_which_batches_are_stale():
+    bags = EmbeddingBagCollection([Table("f", 3, 2)], encoders={"f": Vocabulary([7, 9])})
+    batch = bags.encode({"f": [7]})
+    bags.resize("f", 3, encoder=Vocabulary([9, 7]))
+    with pytest.raises(ValueError, match="encode the raw ids again"):
+        pickle.loads(pickle.dumps(bags))(batch)
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda bags: pickle.loads(pickle.dumps(bags))])
+def test_a_row_that_is_evicted_during_a_copy_is_reset_in_the_copy(clone, monkeypatch):
+    users = IdMap(2)
+    users.admit([7])
+    bags = EmbeddingBagCollection([Table("f", 2, 2, init=np.full((2, 2), 5))], encoders={"f": users})
+
+    def evict_and_copy(source, target):
+        users.admit([8])  # as another thread may
+        target[...] = source
+
+    monkeypatch.setattr("tbe._tables.store.copy_rows", evict_and_copy)
+    assert (clone(bags).weights("f")[1] < 5).all()
