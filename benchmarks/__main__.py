@@ -14,14 +14,16 @@ from benchmarks.timing import write_between_markers
 ROOT = Path(__file__).parent.parent
 SECTIONS = [
     "cpu",
-    "release",
     "features",
     "sweeps",
     "pipeline",
     "jagged_ops",
+    "losses",
+    "attention",
     "models",
     "retrieval",
     "pytorch",
+    "torch_models",
     "encoders",
     "quantized",
     "larger_than_memory",

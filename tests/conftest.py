@@ -27,6 +27,7 @@ gc.set_threshold(50_000)
 
 def pytest_addoption(parser):
     parser.addoption("--cuda", choices=["simulator", "compile", "gpu"], default="simulator")
+    parser.addoption("--write-outputs", action="store_true", help="put what examples print into the manual")
 
 
 def pytest_configure(config):

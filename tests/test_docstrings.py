@@ -1,5 +1,6 @@
-"""Everything public has a docstring, and an entry in the generated reference."""
+"""Everything public has a docstring, a readable signature, and an entry in the site's reference."""
 
+import contextlib
 import inspect
 import subprocess
 import sys
@@ -39,10 +40,26 @@ def test_everything_public_has_a_docstring(module):
     assert found and [name for name, value in found.items() if not docstring(name, value)] == []
 
 
-def test_the_reference_has_everything_public(tmp_path):
-    pytest.importorskip("pdoc")
-    pytest.importorskip("torch")
-    subprocess.run([sys.executable, "docs/build_reference.py", tmp_path], cwd=ROOT, check=True)
+@pytest.mark.parametrize("module", PACKAGES + SUBMODULES)
+def test_help_shows_real_parameters_and_short_types(module):
+    unreadable = []
+    for name, value in public(module):
+        if isinstance(value, property):
+            continue
+        with contextlib.suppress(ValueError):  # A built-in base class may have no signature.
+            parameters = inspect.signature(value).parameters.values()
+            named = [
+                p for p in parameters if p.name != "self" and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            ]
+            hidden = not named and any(p.kind is p.VAR_KEYWORD for p in parameters)
+            if max(map(len, map(str, parameters)), default=0) > 100 or (hidden and inspect.isclass(value)):
+                unreadable.append(name)
+    assert unreadable == []
+
+
+def test_the_site_has_everything_public(tmp_path):
+    pytest.importorskip("mkdocs")
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "-q", "-d", tmp_path], cwd=ROOT, check=True)
     for module in PACKAGES + SUBMODULES:
-        page = tmp_path.joinpath(*module.split(".")).with_suffix(".html").read_text(encoding="utf-8")
-        assert [name for name, _ in public(module) if f'id="{name}"' not in page] == [], module
+        page = (tmp_path / "reference" / f"{module}.html").read_text(encoding="utf-8")
+        assert [name for name, _ in public(module) if f'id="{module}.{name}"' not in page] == [], module

@@ -9,6 +9,9 @@ import sys
 import pytest
 from support import ROOT, run_python
 
+import tbe
+from jagged import KeyedJaggedTensor
+
 # Each part may import those before it.
 PARTS = """
     jagged.pickling jagged.backend jagged._arguments jagged._storage jagged._ops jagged._columns
@@ -54,6 +57,22 @@ def test_numbas_internals_are_used_in_one_file():
     public = {"numba", "numba.extending", "numba.types", "numba.cuda"}
     users = {m for m in FILES for used in imports(m) if used.startswith("numba") and used not in public}
     assert users == {"jagged.backend.compiler.numba_internals"}
+
+
+def test_a_warm_lookup_and_update_enter_few_files():
+    bags = tbe.EmbeddingBagCollection([tbe.Table("a", 9, 4), tbe.Table("b", 9, 4)])
+    batch = KeyedJaggedTensor.from_lists({"a": [[1, 2], [3]], "b": [[], [4]]})
+    entered = set()
+    for profile in (None, lambda frame, event, argument: entered.add(frame.f_code.co_filename)):
+        sys.setprofile(profile)
+        bags.update(batch, bags(batch).values())
+        sys.setprofile(None)
+    ours = sorted(module for module, path in FILES.items() if str(path) in entered)
+    assert 5 < len(ours) <= 16, ours
+
+
+def test_the_references_need_no_import_of_their_own():
+    run_python("import jagged, tbe; jagged.reference.keep_last, tbe.reference.lookup")
 
 
 MISTAKES = """

@@ -7,7 +7,8 @@ from jagged._containers.printing import abridged, printable
 from jagged.backend.runtime.memory import format_bytes
 from tbe._tables.store import Store
 
-_TABLES, _FEATURES = 20, 4  # the most that is shown
+_TABLES = 20  # the most that are shown
+_FEATURES = 4  # likewise, for each table
 
 
 def _state_bytes(store: Store) -> int:
@@ -54,7 +55,8 @@ def as_html(title: str, stores: Sequence[Store], device: str, step: int, pooled:
 
 def as_text(title: str, stores: Sequence[Store], device: str) -> str:
     def line(store: Store) -> str:
-        table, size = store.table, store.weights.nbytes + _state_bytes(store)
+        table = store.table
+        size = store.weights.nbytes + _state_bytes(store)
         names = list(table.features)
         features = ", ".join(abridged(len(names), lambda i: f"'{printable(names[i])}'"))
         trained = "frozen" if store.optimizer is None else printable(type(store.optimizer).__name__)

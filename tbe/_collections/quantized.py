@@ -77,7 +77,8 @@ def _frozen(table: Table) -> Table:
 
 
 def _quantized_store(store: Store, bits: int, encoder: Encoder | None, device: Device) -> Store:
-    name, dim = store.table.name, store.table.embedding_dim
+    name = store.table.name
+    dim = store.table.embedding_dim
     packed = Quantized.of(dim, bits)
     weights = _converted(
         store.weights, packed.row_bytes(dim), np.uint8, device, lambda rows, at: encode(rows, bits, name, at)
@@ -89,7 +90,8 @@ def _quantized_store(store: Store, bits: int, encoder: Encoder | None, device: D
 def _imported_store(
     table: Table, given: ArrayLike, bits: int, encoder: Encoder | None, layout: str, device: Device
 ) -> Store:
-    name, packed = table.name, Quantized.of(table.embedding_dim, bits, parameters_of(layout, bits))
+    name = table.name
+    packed = Quantized.of(table.embedding_dim, bits, parameters_of(layout, bits))
     source = as_array(given, f"the rows of table {name!r}")
     shape = (table.num_embeddings, packed.row_bytes(table.embedding_dim))
     if source.dtype != np.uint8:
@@ -119,7 +121,8 @@ class _QuantizedTables(Encodes, Copyable):
         bounds_check: BoundsCheck = "raise",
         encoders: EncodersByTable | None = None,
     ) -> None:
-        tables, home = checked_tables(tables), get_device(device)
+        tables = checked_tables(tables)
+        home = get_device(device)
         settings = checked_settings(output_dtype, bounds_check, False, 0)
         coders = checked_encoders(encoders, tables)
         sources = zip(tables, _by_table(rows, tables, "rows"), _checked_bits(bits, tables), coders)
@@ -141,14 +144,17 @@ class _QuantizedTables(Encodes, Copyable):
 
     def dequantize(self, table: str | Table) -> Array:
         """The values that lookups see, as a new float32 (rows, dim) array on the collection's device."""
-        store, packed = self._contents.store(table), self._packed(table)
+        store = self._contents.store(table)
+        packed = self._packed(table)
         dim = store.table.embedding_dim
         return _converted(store.weights, dim, FLOAT32, self._device, lambda b, _: decode(b, packed, dim))
 
     def export(self, table: str | Table, layout: Layout = "intnbit") -> np.ndarray:
         """A table as a new uint8 host array in one of FBGEMM's layouts, "intnbit" or "fused"."""
-        store, packed = self._contents.store(table), self._packed(table)
-        name, dim = store.table.name, store.table.embedding_dim
+        store = self._contents.store(table)
+        packed = self._packed(table)
+        name = store.table.name
+        dim = store.table.embedding_dim
         width = Quantized.of(dim, packed.bits, parameters_of(layout, packed.bits)).row_bytes(dim)
         return _converted(
             store.weights, width, np.uint8, CPU, lambda rows, at: to_layout(rows, layout, packed, name, at)

@@ -38,9 +38,12 @@ def _scale_and_bias(low: np.ndarray, high: np.ndarray, top: int) -> tuple[np.nda
 
 def encode(block: np.ndarray, bits: int, table: str, first_row: int) -> np.ndarray:
     """Float rows as `Quantized` bytes with a float16 scale and bias."""
-    block, top, per_byte = block.astype(FLOAT32), 2**bits - 1, 8 // bits
+    block = block.astype(FLOAT32)
+    top = 2**bits - 1
+    per_byte = 8 // bits
     with np.errstate(invalid="ignore", under="ignore"):
-        low, high = block.min(axis=1), block.max(axis=1)
+        low = block.min(axis=1)
+        high = block.max(axis=1)
         bad = ~((low >= -_HALF_MAX) & (high <= _HALF_MAX))
         why = f"quantized rows must be finite and within float16's range, +-{_HALF_MAX}"
         _refuse(bad, table, first_row, np.stack([low, high], 1), "its values run from {:g} to {:g}", why)

@@ -45,7 +45,8 @@ class Quantized:
             header = m.from_half(m.load(address, np.uint16, 2, self.alignment))
         else:
             header = m.load(address, np.float32, 2, self.alignment)
-        scale, bias = m.take(header, [0]), m.take(header, [1])
+        scale = m.take(header, [0])
+        bias = m.take(header, [1])
 
         def read(piece: Piece) -> Vector:
             codes = self._codes(m, address + self.header_bytes, piece)
@@ -54,9 +55,12 @@ class Quantized:
         return read
 
     def _codes(self, m: Emitter, address: Vector, piece: Piece) -> Vector:
-        bits, span, first_bit = self.bits, piece.width * self.bits, piece.column * self.bits
+        bits = self.bits
+        span = piece.width * self.bits
+        first_bit = piece.column * self.bits
         size = max(1, span // 8)
-        address, alignment = address + (first_bit >> 3), min(self.alignment, size)
+        address = address + (first_bit >> 3)
+        alignment = min(self.alignment, size)
         if bits == 8:
             return m.load(address, np.uint8, piece.width, alignment)
         # Each lane gets the word that holds its code, and shifts that code down.
