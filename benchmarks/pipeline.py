@@ -18,7 +18,8 @@ from benchmarks.timing import markdown, race
 from benchmarks.workloads import BATCHES, WORKLOADS, Workload
 from jagged import KeyedJaggedTensor
 from optim import RowwiseAdagrad
-from tbe._engine.calls import prepare
+from tbe import cpu
+from tbe._calls.batch import kernel_batch
 
 Rows = Iterator[tuple[str, str]]
 
@@ -38,9 +39,9 @@ def halves(workload: Workload, inputs: list | None = None) -> tuple[Callable, Ca
 
 
 def sorting(workload: Workload, inputs: list | None = None) -> Callable:
-    plan = workload.collection()._engine.now.plan
-    calls = [prepare(plan, batch) for batch in inputs or workload.jagged(workload.batches())]
-    return lambda b: plan.group_by_row(calls[b].layout, calls[b].bags)
+    plan = workload.collection()._plan()
+    batches = [kernel_batch(plan, batch) for batch in inputs or workload.jagged(workload.batches())]
+    return lambda b: cpu.group_by_row(plan, batches[b])
 
 
 def in_turn(*calls: Callable, threads: int = jagged.get_num_threads()) -> Callable:

@@ -4,11 +4,15 @@ Everything is computed in float64, one id at a time. A batch is `{feature: [bag,
 is a list of ids; per-sample weights have the same shape. `weights` maps table names to arrays.
 
 The stages have the names that they have in `tbe.cpu` and `tbe.cuda`. A lookup is `pool_bags`. A step is
-`group_by_row` (`linearize`, then `sort_pairs`), and then `step_runs` (`sum_run`, then `step_row`).
+`group_by_row` (`linearize`, then `sort_pairs`), and then `step_runs` (`sum_run`, then `apply_rule`).
+
+The main idea is that no gradient is ever copied out for each id. All the ids of a bag have the same gradient,
+which is the bag's row of `grad`, so a `Pair` holds only where that row lies. It is read when the run is summed.
 
 >>> from optim import SGD
 >>> from tbe import Table
->>> tables, weights = [Table("item", 3, 2)], {"item": np.array([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]])}
+>>> tables = [Table("item", 3, 2)]
+>>> weights = {"item": np.array([[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]])}
 >>> batch = {"item": [[1, 2], [2], []]}
 >>> lookup(tables, weights, batch).tolist()
 [[6.0, 8.0], [4.0, 5.0], [0.0, 0.0]]
@@ -142,11 +146,13 @@ def sample_weight_gradients(
 
 
 class Pair(NamedTuple):
-    """One id of a batch: the row that it names, and what it adds to that row's gradient."""
+    """One id of a batch: the row that it names, and where its gradient lies."""
 
     table: str
     row: int
-    share: np.ndarray
+    output: str  # The gradient is `scale * grads[output][sample]`.
+    sample: int
+    scale: float | np.ndarray  # under max pooling, 1 in the columns that the id won and 0 in the others
 
 
 Runs = dict[tuple[str, int], list[Pair]]  # the pairs of each table's rows
@@ -156,21 +162,21 @@ def linearize(
     tables: Sequence[Table],
     weights: Arrays,
     batch: Batch,
-    grads: Arrays,
+    outputs: Collection[str],
     sample_weights: SampleWeights | None = None,
 ) -> list[Pair]:
-    """A pair for every id that counts, in the trainable outputs that `grads` names."""
+    """A pair for every id that counts, in those of `outputs` that are trainable."""
     pairs = []
     for key, (table, feature) in _outputs(tables).items():
-        if key in grads and table.trainable:
+        if key in outputs and table.trainable:
             for bag in _bags(table, feature, weights, batch, sample_weights):
                 for i, row in enumerate(bag.ids):
                     if table.pooling_of(feature) == "max":
                         # Each column's gradient goes to the first row that holds its maximum.
-                        share = np.where(bag.rows.argmax(axis=0) == i, grads[key][bag.sample], 0)
+                        scale = np.where(bag.rows.argmax(axis=0) == i, 1.0, 0.0)
                     else:
-                        share = bag.scales[i] * grads[key][bag.sample]
-                    pairs.append(Pair(table.name, row, share))
+                        scale = bag.scales[i]
+                    pairs.append(Pair(table.name, row, key, bag.sample, scale))
     return pairs
 
 
@@ -186,19 +192,24 @@ def group_by_row(
     tables: Sequence[Table],
     weights: Arrays,
     batch: Batch,
-    grads: Arrays,
+    outputs: Collection[str],
     sample_weights: SampleWeights | None = None,
 ) -> Runs:
-    """The first half of a step. It writes nothing."""
-    return sort_pairs(linearize(tables, weights, batch, grads, sample_weights))
+    """The first half of a step. It reads no gradient, and writes nothing."""
+    return sort_pairs(linearize(tables, weights, batch, outputs, sample_weights))
 
 
-def sum_run(run: Sequence[Pair]) -> np.ndarray:
+def sum_run(run: Sequence[Pair], grads: Arrays) -> np.ndarray:
     """The gradient of a row."""
-    return sum((pair.share for pair in run), np.zeros(len(run[0].share)))
+    total = np.zeros(grads[run[0].output].shape[1])
+    for pair in run:
+        # An id that lost a maximum gets none of that column's gradient, even if the gradient is infinite.
+        lost = isinstance(pair.scale, np.ndarray) and pair.scale == 0
+        total += pair.scale * np.where(lost, 0, grads[pair.output][pair.sample])
+    return total
 
 
-def step_row(
+def apply_rule(
     optimizer: Optimizer, t: int, weight: np.ndarray, state: Arrays, row: int | tuple[int, ...], g: np.ndarray
 ) -> None:
     """Run the rule on one row and its state, in place."""
@@ -210,11 +221,20 @@ def step_row(
 
 
 def step_runs(
-    optimizers: Mapping[str, Optimizer], t: int, weights: Arrays, states: Mapping[str, Arrays], runs: Runs
+    optimizers: Mapping[str, Optimizer],
+    t: Mapping[str, int],
+    weights: Arrays,
+    states: Mapping[str, Arrays],
+    runs: Runs,
+    grads: Arrays,
 ) -> None:
-    """The second half of a step. Each row's gradient is used as soon as it is summed, and never stored."""
+    """The second half of a step. Each row's gradient is used as soon as it is summed, and never stored.
+
+    Each table has its own `t`, which counts the steps that it has taken part in, this one included.
+    A table that has no output in `grads` takes no part, and keeps its count.
+    """
     for (table, row), run in runs.items():
-        step_row(optimizers[table], t, weights[table], states[table], row, sum_run(run))
+        apply_rule(optimizers[table], t[table], weights[table], states[table], row, sum_run(run, grads))
 
 
 def gradients(
@@ -230,9 +250,12 @@ def gradients(
     `grad` may also be a dict by output. The outputs that it leaves out take no part.
     """
     grads = {key: np.clip(g, -max_gradient, max_gradient) for key, g in _by_output(tables, grad).items()}
-    sums: Gradients = {t.name: {} for key, (t, _) in _outputs(tables).items() if key in grads and t.trainable}
+    sums: Gradients = {}
+    for key, (described, _) in _outputs(tables).items():
+        if key in grads and described.trainable:
+            sums[described.name] = {}
     for (table, row), run in group_by_row(tables, weights, batch, grads, sample_weights).items():
-        sums[table][row] = sum_run(run)
+        sums[table][row] = sum_run(run, grads)
     return sums
 
 
@@ -241,13 +264,13 @@ def update(
 ) -> None:
     """Step `t`, in place: the rule runs once on each row that has a gradient, and on no other."""
     for row, g in gradient.items():
-        step_row(optimizer, t, weight, state, row, g)
+        apply_rule(optimizer, t, weight, state, row, g)
 
 
 def dense_update(optimizer: Optimizer, t: int, param: np.ndarray, state: Arrays, grad: np.ndarray) -> None:
     """Step `t` of every row of an array, in place. A row is the last axis; a scalar is a row of one."""
     for row in np.ndindex(param.shape[:-1]):
-        step_row(optimizer, t, param, state, row, np.asarray(grad, np.float64)[row])
+        apply_rule(optimizer, t, param, state, row, np.asarray(grad, np.float64)[row])
 
 
 # Other collections
@@ -292,7 +315,8 @@ def dequantize(packed: np.ndarray, bits: int, dim: int, parameters: str = "float
     >>> dequantize(row[None], bits=4, dim=3).tolist()
     [[-1.0, 1.0, 6.5]]
     """
-    out, header = np.zeros((len(packed), dim)), 2 * np.dtype(parameters).itemsize
+    out = np.zeros((len(packed), dim))
+    header = 2 * np.dtype(parameters).itemsize
     for i, row in enumerate(map(bytes, packed)):
         scale, bias = np.frombuffer(row[:header], parameters).tolist()
         codes = int.from_bytes(row[header:], "little")  # so the first code is in the lowest bits

@@ -1,9 +1,11 @@
-"""Grouping by row: a stable radix sort of each table's (row, source) pairs, packed in an int64.
+"""Grouping by row, on one thread: a stable radix sort of each table's (row, source) pairs.
 
-A thread takes a share of the bags, and runs `linearize` and `sort_pairs` on it. If the share is a whole
-table, that is all. If not, it sorts by the rows' lowest digit only. In a second round, each thread takes
-one range of that digit from all of the table's shares, and sorts it by the other digits into a part.
-So no thread reads all the ids, yet a row's pairs always end up together, in the batch's order.
+The thread owns the whole batch, and takes its tables in turn. `linearize` checks a table's ids, and pairs
+each with the position of its gradient. `sort_pairs` then brings the pairs of each row together in a run,
+still in the batch's order. `split.py` divides the same work among several threads.
+
+`@DirectKernel` stands for `@njit(nogil=True)`, and `@inline` for a function that kernels call. Indices are
+cast to `uint64` in inner loops, which spares them Numba's test for a negative index.
 """
 
 from typing import NamedTuple
@@ -11,11 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint64
 
-from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.copies import copy_bytes, prefetch_byte
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import claim, inline
-from jagged.backend.runtime import threads
+from jagged.backend.kernels import inline
 from jagged.backend.runtime.threads import DirectKernel
 from tbe._tables.fields import (
     BAD_OFFSETS,
@@ -37,231 +37,204 @@ from tbe._tables.fields import (
     report_bad_ids,
 )
 from tbe._tables.plan import Plan
-from tbe.cpu.shares import (
-    BEGIN,
-    COUNTS,
-    DIGIT_BITS,
-    DIGITS,
-    END,
-    FEATURE,
-    PART_CLAIMS,
-    PLACE,
-    SAMPLE,
-    SHARE_CLAIMS,
-    TABLE,
-    cut,
-)
 
-_BYTES_PER_ID = 64  # sorting an id takes about as long as moving this much
+WIDEST_DIGIT = 12  # bits; the counts of a wider one would not stay in the first cache
+_NARROWEST_DIGIT = 4
 _ONE = np.float32(1)
+
+# A part is a stretch of sorted pairs, all of one table. No row has pairs in two parts.
+PART = np.dtype([("table", np.int64), ("begin", np.int64), ("end", np.int64)], align=True)
 
 
 class Runs(NamedTuple):
-    """Each id as `row << shift | source`. The source is the element where the id's gradient begins.
+    """Each id as the int64 `row << shift | source`. The source is the element where its gradient begins.
 
-    Where gradients are scaled, it is the id's place instead, and indexes `elements` and `scales`.
+    Weights, means and maxima need more than that. There the source indexes `elements` and `scales`.
     """
 
-    shares: Array  # the pairs of each part lie sorted in keys[BEGIN:END]
-    first_shares: Array  # of each table
-    keys: Array
+    pairs: Array
     shift: int
-    elements: Array
-    scales: Array  # empty when every scale is 1
-
-
-class Scratch(NamedTuple):
-    by_low_digit: Array  # the pairs of tables that have several shares
-    spares: Array  # room for every task to have a new spare
-    counts: Array
+    elements: Array  # where each id's gradient begins
+    scales: Array  # what multiplies it; both are empty if the source is the element itself
+    parts: Array  # of dtype PART; on one thread each table is one part
+    first_parts: Array  # of each table, and then the number of parts
 
 
 @inline
-def _scale_bag(
-    batch: KernelBatch, f: int, start: int, stop: int, element: int, runs: Runs, place: int
-) -> None:
-    """Note from `place` on where the gradient of each of a bag's ids begins, and what multiplies it."""
-    feature, ids, weights = batch.features[f], batch.ids, batch.weights
-    count = count_ids(ids, start, stop, feature[ROWS], feature[PADDING]) if feature[POOLING] == MEAN else 1
-    for i in range(start, stop):
-        if feature[POOLING] == MAX:
-            element = (feature[COPY] * len(ids) + i) * feature[DIM]
-        runs.elements[uint64(place)] = element
-        runs.scales[uint64(place)] = (weights[uint64(i)] if len(weights) else _ONE) / np.float32(count)
-        place += 1
-
-
-@inline
-def linearize(batch: KernelBatch, runs: Runs, s: int, pairs: Array) -> int:
-    """Check the ids of share `s`, and write their pairs. Returns how many there are."""
-    share, after, ids = runs.shares[s], runs.shares[s + 1], batch.ids
-    size, place, room, scaled, shift = 0, share[PLACE], after[PLACE], len(runs.scales) > 0, runs.shift & 63
-    for f in range(share[FEATURE], after[FEATURE] + (after[SAMPLE] > 0)):
-        feature = batch.features[f]
-        limit, padding, first_bag = feature[ROWS], feature[PADDING], feature[FIRST_BAG]
-        first_element, stride = feature[START], feature[STRIDE]
-        end = after[SAMPLE] if f == after[FEATURE] else feature[BAGS]
-        for sample in range(share[SAMPLE] if f == share[FEATURE] else 0, end):
-            start, stop = bag_bounds(batch, first_bag + sample)
-            if place + stop - start > room:
-                batch.status[BAD_OFFSETS] = 1
-                break
-            source, bad = first_element + sample * stride, 0
-            if scaled:
-                _scale_bag(batch, f, start, stop, source, runs, place)
-                source = place
-            for i in range(start, stop):
-                row = ids[uint64(i)]
-                if uint64(row) >= uint64(limit):
-                    bad += 1
-                elif row != padding:
-                    pairs[uint64(size)] = row << shift | source
-                    size += 1
-                source += scaled
-            place += stop - start
-            if bad:
-                report_bad_ids(batch, first_bag + sample, bad)
-    return size * batch.features[share[FEATURE], TRAINED]
-
-
-@inline
-def _next_place(counts: Array, value: int) -> int:
-    place = counts[uint64(value)]
-    counts[uint64(value)] = place + 1
+def linearize(
+    batch: KernelBatch, runs: Runs, f: int, first_sample: int, end_sample: int, place: int, end: int
+) -> int:
+    """Check some bags of feature `f`, and write their pairs from `place` on. Returns the next free place."""
+    feature = batch.features[f]
+    num_rows = feature[ROWS]
+    padding = feature[PADDING]
+    first_bag = feature[FIRST_BAG]
+    first_element = feature[START]
+    stride = feature[STRIDE]
+    scaled = len(runs.scales) > 0
+    for sample in range(first_sample, end_sample):
+        start, stop = bag_bounds(batch, first_bag + sample)
+        if place + stop - start > end:  # Only bags that overlap can outgrow their room.
+            batch.status[BAD_OFFSETS] = 1
+            break
+        element = first_element + sample * stride
+        if scaled:
+            _note_scales(batch, runs, f, start, stop, element, place)
+        bad_ids = 0
+        for i in range(start, stop):
+            row = batch.ids[uint64(i)]
+            if uint64(row) >= uint64(num_rows):
+                bad_ids += 1
+            elif row != padding:
+                source = place if scaled else element
+                runs.pairs[uint64(place)] = row << runs.shift | source
+                place += 1
+        if bad_ids:
+            report_bad_ids(batch, first_bag + sample, bad_ids)
     return place
 
 
 @inline
-def sort_pairs(
-    keys: Array, other: Array, size: int, shift: int, bits: int, passes: int, counts: Array
+def _note_scales(
+    batch: KernelBatch, runs: Runs, f: int, start: int, stop: int, element: int, place: int
 ) -> None:
-    """Sort by digits of `bits`, from bit `shift` up. Each pass moves the keys to the other array.
+    """For each pair of a bag, note where its gradient begins and what multiplies it."""
+    feature = batch.features[f]
+    count = 1
+    if feature[POOLING] == MEAN:
+        count = count_ids(batch.ids, start, stop, feature[ROWS], feature[PADDING])
+    for i in range(start, stop):
+        row = batch.ids[uint64(i)]
+        if uint64(row) < uint64(feature[ROWS]) and row != feature[PADDING]:
+            if feature[POOLING] == MAX:  # Each id has a gradient of its own, from `route_to_maxima`.
+                element = (feature[COPY] * len(batch.ids) + i) * feature[DIM]
+            weight = batch.weights[uint64(i)] if len(batch.weights) else _ONE
+            runs.elements[uint64(place)] = element
+            runs.scales[uint64(place)] = weight / np.float32(count)
+            place += 1
 
-    It leaves in `counts` where each value of the last digit ends.
-    """
+
+@inline
+def _take_place(counts: Array, digit: int) -> int:
+    place = counts[uint64(digit)]
+    counts[uint64(digit)] = place + 1
+    return place
+
+
+@inline
+def sort_by_digit(pairs: Array, out: Array, size: int, low_bit: int, bits: int, counts: Array) -> None:
+    """A stable counting sort by `bits` bits, from `low_bit` up. `counts` then says where each digit ends."""
     mask = (1 << bits) - 1
-    for done in range(passes):
-        low = (shift + done * bits) & 63
-        for value in range(mask + 1):
-            counts[uint64(value)] = 0
-        for i in range(size):
-            prefetch_byte(other, i)  # the hardware cannot foresee scattered stores
-            counts[uint64(keys[i] >> low & mask)] += 1
-        before = 0
-        for value in range(mask + 1):
-            counts[uint64(value)], before = before, before + counts[uint64(value)]
-        # Many machines hold each load until the address of every earlier store is known. There, finding
-        # four places before storing at any halves the time.
-        for i in range(0, size - 3, 4):
-            a, b, c, d = keys[uint64(i)], keys[uint64(i + 1)], keys[uint64(i + 2)], keys[uint64(i + 3)]
-            w, x = _next_place(counts, a >> low & mask), _next_place(counts, b >> low & mask)
-            y, z = _next_place(counts, c >> low & mask), _next_place(counts, d >> low & mask)
-            other[w], other[x], other[y], other[z] = a, b, c, d
-        for i in range(size & -4, size):
-            other[_next_place(counts, keys[i] >> low & mask)] = keys[i]
-        keys, other = other, keys
+    for digit in range(mask + 1):
+        counts[uint64(digit)] = 0
+    for i in range(size):
+        prefetch_byte(out, i)  # The hardware cannot foresee the scattered stores below.
+        counts[uint64(pairs[uint64(i)] >> low_bit & mask)] += 1
+
+    start = 0
+    for digit in range(mask + 1):
+        count = counts[uint64(digit)]
+        counts[uint64(digit)] = start
+        start += count
+
+    # Many machines hold each load back until the address of every earlier store is known. There, finding
+    # four places before storing at any of them halves the time.
+    for i in range(0, size - 3, 4):
+        a = pairs[uint64(i)]
+        b = pairs[uint64(i + 1)]
+        c = pairs[uint64(i + 2)]
+        d = pairs[uint64(i + 3)]
+        place_a = _take_place(counts, a >> low_bit & mask)
+        place_b = _take_place(counts, b >> low_bit & mask)
+        place_c = _take_place(counts, c >> low_bit & mask)
+        place_d = _take_place(counts, d >> low_bit & mask)
+        out[place_a] = a
+        out[place_b] = b
+        out[place_c] = c
+        out[place_d] = d
+    for i in range(size - size % 4, size):
+        out[_take_place(counts, pairs[uint64(i)] >> low_bit & mask)] = pairs[uint64(i)]
 
 
 @inline
-def _spare(runs: Runs, claims: int, spare: tuple[int, int], size: int) -> tuple[int, int]:
-    """The start and length of room for `size` keys: if it can be, the thread's last, which is in cache."""
-    if size <= spare[1]:
-        return spare
-    return atomic_add(runs.shares[-1], claims, size + size // 4), size + size // 4
+def bit_length(value: int) -> int:
+    bits = 0
+    while value >> bits:
+        bits += 1
+    return bits
+
+
+@inline
+def digit_width(size: int, bits: int) -> int:
+    """How many bits at a time to sort `size` pairs by, if they are to be sorted by `bits` in all."""
+    # Few pairs get narrow digits, or else clearing the counts would cost more than the sort.
+    widest = max(_NARROWEST_DIGIT, min(bit_length(size), WIDEST_DIGIT))
+    passes = max(1, (bits + widest - 1) // widest)
+    return (bits + passes - 1) // passes
+
+
+@inline
+def sort_pairs(pairs: Array, spare: Array, size: int, low_bit: int, bits: int, counts: Array) -> None:
+    """Sort in place by `bits` bits, from `low_bit` up, one digit at a time and the lowest first."""
+    width = digit_width(size, bits)
+    passes = 0
+    while passes * width < bits:
+        sort_by_digit(pairs, spare, size, low_bit + passes * width, width, counts)
+        pairs, spare = spare, pairs
+        passes += 1
+    if passes % 2:  # The sorted pairs are in the caller's spare array, so bring them back.
+        copy_bytes(spare, 0, pairs, 0, 8 * size)
 
 
 @DirectKernel
-def _sort_shares(thread: int, threads: int, batch: KernelBatch, runs: Runs, scratch: Scratch) -> None:
-    count, spare = runs.first_shares[-1], (0, 0)
-    for turn in range(count):
-        s = (turn + thread * count // threads) % count
-        if claim(runs.shares[s], SHARE_CLAIMS):
-            continue
-        share, begin = runs.shares[s], runs.shares[s, PLACE]
-        whole = runs.first_shares[share[TABLE] + 1] - runs.first_shares[share[TABLE]] == 1
-        passes, keys = (share[DIGITS], runs.keys[begin:]) if whole else (1, scratch.by_low_digit[begin:])
-        spare = _spare(runs, SHARE_CLAIMS, spare, runs.shares[s + 1, PLACE] - begin)
-        other = scratch.spares[spare[0] :]
-        if passes % 2:  # so that the last pass leaves the spare
-            keys, other = other, keys
-        size = linearize(batch, runs, s, keys)
-        sort_pairs(keys, other, size, runs.shift, share[DIGIT_BITS], passes, scratch.counts[share[COUNTS] :])
-        share[BEGIN], share[END] = begin, begin + size
+def _sort_tables(
+    thread: int,
+    threads: int,
+    batch: KernelBatch,
+    first_features: Array,
+    runs: Runs,
+    spare: Array,
+    counts: Array,
+) -> None:
+    begin = 0
+    for table in range(len(runs.parts)):
+        end = begin
+        for f in range(first_features[table], first_features[table + 1]):
+            end = linearize(batch, runs, f, 0, batch.features[f, BAGS], end, len(runs.pairs))
+        feature = batch.features[first_features[table]]
+        if not feature[TRAINED]:  # The ids of a frozen table are only checked.
+            end = begin
+        sort_pairs(runs.pairs[begin:], spare, end - begin, runs.shift, bit_length(feature[ROWS] - 1), counts)
+        part = runs.parts[table]
+        part.table = table
+        part.begin = begin
+        part.end = end
+        runs.first_parts[table + 1] = table + 1
+        begin = end
 
 
-@inline
-def _below(value: int, s: int, runs: Runs, scratch: Scratch) -> int:
-    """How many pairs of share `s` have a lowest digit below `value`."""
-    return scratch.counts[uint64(runs.shares[uint64(s), uint64(COUNTS)] + value - 1)] if value else 0
+def new_runs(plan: Plan, batch: KernelBatch, room: int, num_parts: int, spares: int) -> tuple[Runs, Array]:
+    """Allocate runs for `room` pairs. Also returns a block whose first `spares` rows are as long, and free."""
+    scaled = plan.scaled or len(batch.weights) > 0 or plan.row_bits + batch.size.bit_length() > 63
+    shift = (room if scaled else batch.size).bit_length()
+    if plan.row_bits + shift > 63:
+        raise ValueError(
+            f"{room} ids are too many for one update of a table of about 2**{plan.row_bits} rows"
+        )
+
+    # The allocator keeps one large block for the next step, but would hand several back to the system.
+    block = np.empty((spares + (3 if scaled else 1), room), np.int64)
+    elements = block[spares + 1] if scaled else plan.no_integers
+    scales = block[spares + 2].view(np.float32) if scaled else plan.no_floats
+    first_parts = np.zeros(len(plan.first_features), np.int64)
+    return Runs(block[spares], shift, elements, scales, np.empty(num_parts, PART), first_parts), block
 
 
-@inline
-def _start_of_part(s: int, first: int, end: int, runs: Runs, scratch: Scratch) -> tuple[int, int]:
-    """Cut the table of shares `first` to `end` evenly. Returns part `s`'s first value and first pair."""
-    low, high, before = 0, 1 << runs.shares[first, DIGIT_BITS], 0
-    for other in range(first, end):
-        before += _below(high, other, runs, scratch)
-    wanted = before * (s - first) // (end - first)
-    while low < high:
-        middle, count = (low + high) >> 1, 0
-        for other in range(first, end):
-            count += _below(middle, other, runs, scratch)
-        if count < wanted:
-            low = middle + 1
-        else:
-            high, before = middle, count
-    return high, before
-
-
-@DirectKernel
-def _sort_parts(thread: int, threads: int, runs: Runs, scratch: Scratch) -> None:
-    shares, count, spare = runs.shares, runs.first_shares[-1], (0, 0)
-    for turn in range(count):
-        s = (turn + thread * count // threads) % count
-        first, end = runs.first_shares[shares[s, TABLE]], runs.first_shares[shares[s, TABLE] + 1]
-        if end - first == 1 or claim(shares[s], PART_CLAIMS):
-            continue
-        low, before = _start_of_part(s, first, end, runs, scratch)
-        high, until = _start_of_part(s + 1, first, end, runs, scratch)
-        begin, bits, passes = shares[first, PLACE] + before, shares[s, DIGIT_BITS], shares[s, DIGITS] - 1
-        keys, size = runs.keys[begin:], 0
-        spare = _spare(runs, PART_CLAIMS, spare, until - before)
-        other = scratch.spares[spare[0] :]
-        if passes % 2:
-            keys, other = other, keys
-        for value in range(low, high):
-            for share in range(first, end):  # in turn, which keeps the batch's order
-                start = _below(value, share, runs, scratch)
-                length = _below(value + 1, share, runs, scratch) - start
-                copy_bytes(keys, size, scratch.by_low_digit, shares[share, PLACE] + start, 8 * length)
-                size += length
-        counts = scratch.counts[shares[s, COUNTS] + (1 << bits) :]
-        sort_pairs(keys, other, size, runs.shift + bits, bits, passes, counts)
-        shares[s, BEGIN], shares[s, END] = begin, begin + size
-
-
-def group_by_row(plan: Plan, batch: KernelBatch) -> Runs:
-    """Check every id, and sort. Nothing is written to the tables."""
-    count = threads.threads_for(plan.copies * len(batch.ids) * _BYTES_PER_ID)
-    shares, first_shares = cut(batch, plan.first_features, count)
-    row_bits = plan.row_bits
-    end = first_shares.item(-1)
-    pairs, split = shares.item(end, PLACE), end >= len(first_shares)
-    scaled = plan.scaled or len(batch.weights) > 0 or row_bits + batch.size.bit_length() > 63
-    shift = (pairs if scaled else batch.size).bit_length()
-    if row_bits + shift > 63:
-        raise ValueError(f"{pairs} ids are too many for one update of a table of about 2**{row_bits} rows")
-
-    # The allocator keeps one large block for the next step. Several, it would hand back to the system.
-    spares = pairs * (1 + split + 2 * scaled)
-    block = np.empty(spares + pairs + pairs // 4, np.int64)
-    elements, scales = plan.no_integers, plan.no_floats
-    if scaled:
-        elements, scales = block[spares - pairs : spares], block[spares - 2 * pairs : spares].view(np.float32)
-    runs = Runs(shares, first_shares, block[:pairs], shift, elements, scales)
-    scratch = Scratch(block[pairs:], block[spares:], np.empty(shares.item(end, COUNTS), np.uint32))
-    count = count if count == 1 else threads.threads_for(pairs * _BYTES_PER_ID)
-    threads.run([_sort_shares.call((batch.ids.dtype, batch.offsets.dtype), batch, runs, scratch)], count)
-    if split:
-        threads.run([_sort_parts.call(None, runs, scratch)], count)
+def sort_tables(plan: Plan, batch: KernelBatch, room: int) -> Runs:
+    """Check every id, and sort. The batch gives at most `room` pairs."""
+    runs, block = new_runs(plan, batch, room, len(plan.stores), spares=1)
+    counts = np.empty(1 << WIDEST_DIGIT, np.uint32)
+    variant = (batch.ids.dtype, batch.offsets.dtype)
+    kernel, arguments = _sort_tables.call(variant, batch, plan.first_features, runs, block[0], counts)
+    kernel(0, 1, *arguments)
     return runs

@@ -1,4 +1,9 @@
-"""The fused step: find each row's run among the sorted pairs, sum it in registers, apply the rule once."""
+"""A step's two halves: group the ids by row, then sum each row's run in registers and apply the rule.
+
+In the second half a thread owns a chunk of the sorted pairs at a time, and with it every run that starts
+there. So each row is summed and written by one thread, and nothing needs a lock. `DirectKernel` stands for
+`@njit(nogil=True)`.
+"""
 
 import functools
 
@@ -12,69 +17,100 @@ from jagged.backend.rows import Row
 from jagged.backend.runtime import threads
 from jagged.backend.runtime.device import Launch
 from jagged.backend.runtime.threads import DirectKernel
-from optim._compiler import fusion as rules
-from tbe._tables.fields import KernelBatch, Step
+from optim._compiler import fusion
+from tbe._tables.fields import BAGS, FIRST_BAG, KernelBatch, Step
 from tbe._tables.plan import Plan, StepKind
-from tbe.cpu.forward import ids_ahead
-from tbe.cpu.group import Runs
-from tbe.cpu.shares import BEGIN, CHUNK_CLAIMS, END, TABLE
+from tbe.cpu.forward import BYTES_PER_CLAIM, ids_ahead
+from tbe.cpu.group import Runs, sort_tables
+from tbe.cpu.split import sort_chunks
 
 _ONE = np.float32(1)
-_BYTES_PER_CLAIM = 1 << 18
+_BYTES_PER_ID = 64  # Sorting an id takes about as long as moving this much.
+
+
+def group_by_row(plan: Plan, batch: KernelBatch) -> Runs:
+    """Check every id, and sort. Nothing is written to the tables."""
+    most_pairs = plan.copies * len(batch.ids)
+    if most_pairs * _BYTES_PER_ID < 2 * threads.BYTES_PER_THREAD:  # Counting them would not repay its time.
+        return sort_tables(plan, batch, most_pairs)
+
+    first_bags = batch.features[:, FIRST_BAG]
+    sizes = batch.offsets[first_bags + batch.features[:, BAGS]] - batch.offsets[first_bags]
+    first_ids = np.zeros(len(sizes) + 1, np.int64)
+    # The offsets are not checked yet, so hold the sizes in range.
+    first_ids[1:] = np.minimum(np.maximum(sizes, 0), len(batch.ids)).cumsum(dtype=np.int64)
+    num_threads = threads.threads_for(first_ids.item(-1) * _BYTES_PER_ID)
+    if num_threads == 1:
+        return sort_tables(plan, batch, first_ids.item(-1))
+    return sort_chunks(plan, batch, first_ids, num_threads)
 
 
 @inline
 def _row(runs: Runs, i: int) -> int:
-    return runs.keys[uint64(i)] >> (runs.shift & 63)
+    return runs.pairs[uint64(i)] >> runs.shift
+
+
+@inline
+def _gradient_element(runs: Runs, i: int) -> int:
+    """Where the gradient of pair `i` begins."""
+    source = runs.pairs[uint64(i)] & ((1 << runs.shift) - 1)
+    return runs.elements[uint64(source)] if len(runs.scales) else source
+
+
+@inline
+def _scale(runs: Runs, i: int) -> np.float32:
+    """What multiplies the gradient of pair `i`."""
+    source = runs.pairs[uint64(i)] & ((1 << runs.shift) - 1)
+    return runs.scales[uint64(source)] if len(runs.scales) else _ONE
 
 
 @functools.cache
 def _kernel(kind: StepKind) -> DirectKernel:
     spec, gradients, clamped = kind
-    shape, itemsize = spec.shape, gradients.itemsize
-    new_row, add_gradient = rows.new_row(shape), rows.add_gradient(shape, gradients, clamped)
-    load_row_and_state, apply_rule, prefetch_row_and_state = (
-        rules.load_row_and_state(spec),
-        rules.apply_rule(spec),
-        rules.prefetch_row_and_state(spec),
-    )
-    prefetch_gradient = rows.prefetch_row(gradients.row_bytes(shape.dim))
-    ahead = max(4, ids_ahead(4 * shape.dim) // 3)  # each id brings a row and a gradient
-    chunk = _BYTES_PER_CLAIM // max(4 * shape.dim, 64)
+    dim = spec.shape.dim
+    itemsize = gradients.itemsize
+    new_row = rows.new_row(spec.shape)
+    add_gradient = rows.add_gradient(spec.shape, gradients, clamped)
+    prefetch_gradient = rows.prefetch_row(gradients.row_bytes(dim))
+    prefetch_row_and_state = fusion.prefetch_row_and_state(spec)
+    load_row_and_state = fusion.load_row_and_state(spec)
+    apply_rule = fusion.apply_rule(spec)
+    ahead = max(4, ids_ahead(4 * dim) // 3)  # Each id brings a row and a gradient.
+    chunk_size = BYTES_PER_CLAIM // max(4 * dim, 64)
 
     @inline
     def sum_run(total: Row, runs: Runs, i: int, end: int, step: Step, table: Array) -> int:
-        """Add up the run that starts at pair `i`, asking for what later pairs need. Returns its end."""
-        row, mask = _row(runs, i), (1 << (runs.shift & 63)) - 1
+        """Add up the run that starts at pair `i`, and prefetch what later pairs need. Returns its end."""
+        row = _row(runs, i)
         while i < end and _row(runs, i) == row:
             later = min(i + ahead, end - 1)
             prefetch_row_and_state(table, _row(runs, later))
-            element, later, scale = runs.keys[uint64(i)] & mask, runs.keys[uint64(later)] & mask, _ONE
-            if len(runs.scales):
-                scale, element = runs.scales[uint64(element)], runs.elements[uint64(element)]
-                later = runs.elements[uint64(later)]
-            prefetch_gradient(step.gradient + later * itemsize)
-            add_gradient(total, step.gradient + element * itemsize, scale, step.max_gradient)
+            prefetch_gradient(step.gradient + _gradient_element(runs, later) * itemsize)
+            gradient = step.gradient + _gradient_element(runs, i) * itemsize
+            add_gradient(total, gradient, _scale(runs, i), step.max_gradient)
             i += 1
         return i
 
-    def step_runs(thread: int, threads: int, runs: Runs, step: Step) -> None:
-        first = runs.first_shares[step.first]
-        parts = runs.first_shares[step.end] - first if threads else 0
-        for turn in range(parts):
-            # Backwards, since what the lookup and the sort touched last is likeliest to be in cache.
-            part = runs.shares[first + ((thread + 1) * parts // threads - 1 - turn) % parts]
-            table, begin, end = step.tables[part[TABLE]], part[BEGIN], part[END]
-            i = begin + claim(part, CHUNK_CLAIMS) * chunk
+    def step_runs(thread: int, threads: int, claims: Array, runs: Runs, step: Step) -> None:
+        first_part = runs.first_parts[step.first]
+        num_parts = runs.first_parts[step.end] - first_part
+        for turn in range(num_parts):
+            # Go backwards, since what the lookup and the sort touched last is likeliest to be in cache.
+            p = first_part + ((thread + 1) * num_parts // threads - 1 - turn) % num_parts
+            begin = runs.parts[p].begin
+            end = runs.parts[p].end
+            table = step.tables[runs.parts[p].table]
+            i = begin + claim(claims, p) * chunk_size
             while i < end:
-                stop = min(i + chunk, end)
+                stop = min(i + chunk_size, end)
                 while begin < i < stop and _row(runs, i) == _row(runs, i - 1):
-                    i += 1  # a run belongs to the chunk in which it starts
+                    i += 1  # This run started in an earlier chunk.
                 while i < stop:
-                    row, total = _row(runs, i), new_row()
+                    row = _row(runs, i)
+                    total = new_row()
                     i = sum_run(total, runs, i, end, step, table)
                     apply_rule(total, load_row_and_state(table, row), table, row, step.t, step.numbers)
-                i = begin + claim(part, CHUNK_CLAIMS) * chunk
+                i = begin + claim(claims, p) * chunk_size
 
     return DirectKernel(step_runs)
 
@@ -83,11 +119,13 @@ def compile_step_runs(
     plan: Plan, batch: KernelBatch, runs: Runs, steps: list[tuple[StepKind, Step]]
 ) -> Launch:
     """Compile the kernels that sum each row's run and step the row. Calling the result runs them."""
+    claims = np.zeros(len(runs.parts), np.int64)
     calls = []
     for kind, step in steps:
         # Hashing a rule is slow, so each group of tables remembers the kernel that it last used.
-        last = plan.cache.get(step.first)
-        if last is None or last[0] != kind:
-            last = plan.cache[step.first] = kind, _kernel(kind)
-        calls.append(last[1].call(len(step.numbers), runs, step))
-    return functools.partial(threads.run, calls, threads.threads_for(2 * len(runs.keys) * plan.row_bytes))
+        last_kind, kernel = plan.cache.get(step.first, (None, None))
+        if last_kind != kind:
+            kernel = _kernel(kind)
+            plan.cache[step.first] = (kind, kernel)
+        calls.append(kernel.call(len(step.numbers), claims, runs, step))
+    return functools.partial(threads.run, calls, threads.threads_for(2 * len(runs.pairs) * plan.row_bytes))

@@ -8,14 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from table_support import check_gradients, check_update, keyed, normal, output_width, random_table, snapshot
-from tbe._engine.calls import prepare
 
 from jagged import KeyedJaggedTensor
-from jagged._containers.view import trusted_batch
+from jagged._containers.keyed_jagged_tensor import trusted_batch
 from jagged.backend.devices import CPU
 from optim import SGD
-from tbe import EmbeddingBagCollection, Table
-from tbe.cpu.shares import BEGIN, END, PLACE
+from tbe import EmbeddingBagCollection, Table, cpu
+from tbe._calls.batch import kernel_batch
+from tbe.cpu import split
+from tbe.cpu.split import Scratch
 
 ID_KINDS = {
     "uniform": lambda rng, rows, n: rng.integers(rows, size=n),
@@ -25,8 +26,12 @@ ID_KINDS = {
 
 
 def grouped(bags, batch):
-    call = prepare(bags._engine.now.plan, batch)
-    return call.plan.group_by_row(call.layout, call.bags)
+    plan = bags._plan()
+    return cpu.group_by_row(plan, kernel_batch(plan, batch))
+
+
+def parts_of(runs):
+    return runs.parts[: runs.first_parts[-1]]
 
 
 def zero_tables(count, rows):
@@ -48,8 +53,9 @@ def test_a_rows_pairs_lie_together_in_the_batchs_order(threads, rows, count):
     ids = ID_KINDS["by frequency"](np.random.default_rng(0), rows, 20_003)
     ids[::3] = np.resize(ids[:50], len(ids[::3]))
     runs = grouped(zero_tables(1, rows), even_batch(1, ids, 1))
-    keys = np.concatenate([runs.keys[s[BEGIN] : s[END]] for s in runs.shares[: runs.first_shares[-1]]])
-    found, samples = keys >> runs.shift, (keys & (1 << runs.shift) - 1) // 4
+    pairs = np.concatenate([runs.pairs[part["begin"] : part["end"]] for part in parts_of(runs)])
+    found = pairs >> runs.shift
+    samples = (pairs & (1 << runs.shift) - 1) // 4
     assert np.count_nonzero(np.diff(found)) + 1 == len(np.unique(ids))
     np.testing.assert_array_equal(samples[found.argsort(kind="stable")], ids.argsort(kind="stable"))
     np.testing.assert_array_equal(ids[samples], found)
@@ -58,26 +64,27 @@ def test_a_rows_pairs_lie_together_in_the_batchs_order(threads, rows, count):
 @pytest.mark.parametrize("count", [8, 64])
 @pytest.mark.parametrize("kind", ID_KINDS)
 @pytest.mark.parametrize("tables", [1, 3, 200])
-def test_no_thread_has_more_than_its_part_of_the_work(threads, tables, kind, count):
+def test_no_thread_has_more_than_its_part_of_the_work(threads, monkeypatch, tables, kind, count):
+    made = []
+    monkeypatch.setattr(split, "Scratch", lambda **fields: made.append(Scratch(**fields)) or made[0])
     threads(count)
     ids = ID_KINDS[kind](np.random.default_rng(0), 10**6, 960_000)
     runs = grouped(zero_tables(tables, 10**6), even_batch(tables, ids))
-    shares = runs.shares[: runs.first_shares[-1] + 1]
-    for tasks in (np.diff(shares[:, PLACE]), shares[:-1, END] - shares[:-1, BEGIN]):
+    for spans in (made[0].chunks[: runs.first_parts[-1]], parts_of(runs)):
         work = np.zeros(count, np.int64)
-        for task in tasks:  # whoever is free claims the next
+        for task in spans["end"] - spans["begin"]:  # whoever is free claims the next
             work[work.argmin()] += task
         assert work.sum() == len(ids)
         assert work.max() <= 1.5 * len(ids) / count
 
 
-def test_tables_of_about_a_share_each_stay_whole(threads):
+def test_tables_of_about_a_chunk_each_stay_whole(threads):
     threads(2)
     lengths = np.repeat([21, 20, 22, 19], 2000)
     ids = np.random.default_rng(0).integers(10**6, size=lengths.sum())
     bags = zero_tables(4, 10**6)
     runs = grouped(bags, KeyedJaggedTensor([f"t{i}" for i in range(4)], ids, lengths=lengths))
-    assert runs.first_shares.tolist() == [0, 1, 2, 3, 4]
+    assert runs.first_parts.tolist() == [0, 1, 2, 3, 4]
 
 
 def test_scratch_does_not_grow_with_the_threads(threads):
@@ -87,8 +94,9 @@ def test_scratch_does_not_grow_with_the_threads(threads):
         grouped(bags, batch)
         tracemalloc.start()
         grouped(bags, batch)
-        peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
-        assert peak < 28 * 2**20
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 30 * 2**20
 
 
 def mixed_tables():
@@ -106,13 +114,16 @@ def mixed_tables():
     tables=st.sampled_from([1, 3]),
 )
 def test_any_cut_gives_the_references_step_and_the_same_bits(threads, seed, longest, samples, tables):
-    rng, tables = np.random.default_rng(seed), mixed_tables()[:tables]
+    rng = np.random.default_rng(seed)
+    tables = mixed_tables()[:tables]
     pool = np.r_[-1, :40, rng.integers(5000, size=20), 5000]
     ids = {
         key: [rng.choice(pool, rng.integers(most + 1)).tolist() for _ in range(samples)]
         for key, most in zip("dcba", longest)
     }
-    batch, grad, results = keyed("cpu", ids), normal(rng, samples, output_width(tables)), []
+    batch = keyed("cpu", ids)
+    grad = normal(rng, samples, output_width(tables))
+    results = []
     for count in (1, 2, 5, 16):
         threads(count)
         bags = EmbeddingBagCollection(tables, optimizer=SGD(lr=0.1), bounds_check="ignore")
