@@ -19,7 +19,7 @@ from benchmarks.workloads import BATCHES, WORKLOADS, Workload
 from jagged import KeyedJaggedTensor
 from optim import RowwiseAdagrad
 from tbe import cpu
-from tbe._calls.batch import kernel_batch
+from tbe._calls.batch import checked_batch, kernel_batch
 
 Rows = Iterator[tuple[str, str]]
 
@@ -40,7 +40,8 @@ def halves(workload: Workload, inputs: list | None = None) -> tuple[Callable, Ca
 
 def sorting(workload: Workload, inputs: list | None = None) -> Callable:
     plan = workload.collection()._plan()
-    batches = [kernel_batch(plan, batch) for batch in inputs or workload.jagged(workload.batches())]
+    inputs = inputs or workload.jagged(workload.batches())
+    batches = [kernel_batch(plan, checked_batch(plan, batch)) for batch in inputs]
     return lambda b: cpu.group_by_row(plan, batches[b])
 
 

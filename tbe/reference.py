@@ -4,10 +4,11 @@ Everything is computed in float64, one id at a time. A batch is `{feature: [bag,
 is a list of ids; per-sample weights have the same shape. `weights` maps table names to arrays.
 
 The stages have the names that they have in `tbe.cpu` and `tbe.cuda`. A lookup is `pool_bags`. A step is
-`group_by_row` (`linearize`, then `sort_pairs`), and then `step_runs` (`sum_run`, then `apply_rule`).
+`group_by_row` (`linearize`, then `sort_pairs`), and then `step_runs` (`sum_run`, then `step_row`,
+which the kernels compile as `apply_rule`).
 
-The main idea is that no gradient is ever copied out for each id. All the ids of a bag have the same gradient,
-which is the bag's row of `grad`, so a `Pair` holds only where that row lies. It is read when the run is summed.
+The main idea is that no gradient is ever copied out for each id. All the ids of a bag have the same one,
+which is the bag's row of `grad`. A `Pair` holds only where that row lies, and `sum_run` reads it there.
 
 >>> from optim import SGD
 >>> from tbe import Table
@@ -150,9 +151,16 @@ class Pair(NamedTuple):
 
     table: str
     row: int
-    output: str  # The gradient is `scale * grads[output][sample]`.
-    sample: int
+    grad: np.ndarray  # the gradient of its whole output, which is not copied
+    sample: int  # the row of `grad` that belongs to its bag
     scale: float | np.ndarray  # under max pooling, 1 in the columns that the id won and 0 in the others
+
+    @property
+    def share(self) -> np.ndarray:
+        """What the id adds to its row's gradient."""
+        if isinstance(self.scale, np.ndarray):  # A column that it lost gives 0, even times infinity.
+            return np.where(self.scale, self.grad[self.sample], 0)
+        return self.scale * self.grad[self.sample]
 
 
 Runs = dict[tuple[str, int], list[Pair]]  # the pairs of each table's rows
@@ -162,13 +170,13 @@ def linearize(
     tables: Sequence[Table],
     weights: Arrays,
     batch: Batch,
-    outputs: Collection[str],
+    grads: Arrays,
     sample_weights: SampleWeights | None = None,
 ) -> list[Pair]:
-    """A pair for every id that counts, in those of `outputs` that are trainable."""
+    """A pair for every id that counts, in the trainable outputs that `grads` names."""
     pairs = []
     for key, (table, feature) in _outputs(tables).items():
-        if key in outputs and table.trainable:
+        if key in grads and table.trainable:
             for bag in _bags(table, feature, weights, batch, sample_weights):
                 for i, row in enumerate(bag.ids):
                     if table.pooling_of(feature) == "max":
@@ -176,7 +184,7 @@ def linearize(
                         scale = np.where(bag.rows.argmax(axis=0) == i, 1.0, 0.0)
                     else:
                         scale = bag.scales[i]
-                    pairs.append(Pair(table.name, row, key, bag.sample, scale))
+                    pairs.append(Pair(table.name, row, grads[key], bag.sample, scale))
     return pairs
 
 
@@ -192,24 +200,22 @@ def group_by_row(
     tables: Sequence[Table],
     weights: Arrays,
     batch: Batch,
-    outputs: Collection[str],
+    grads: Arrays,
     sample_weights: SampleWeights | None = None,
 ) -> Runs:
     """The first half of a step. It reads no gradient, and writes nothing."""
-    return sort_pairs(linearize(tables, weights, batch, outputs, sample_weights))
+    return sort_pairs(linearize(tables, weights, batch, grads, sample_weights))
 
 
-def sum_run(run: Sequence[Pair], grads: Arrays) -> np.ndarray:
+def sum_run(run: Sequence[Pair]) -> np.ndarray:
     """The gradient of a row."""
-    total = np.zeros(grads[run[0].output].shape[1])
+    total = np.zeros(run[0].grad.shape[1])
     for pair in run:
-        # An id that lost a maximum gets none of that column's gradient, even if the gradient is infinite.
-        lost = isinstance(pair.scale, np.ndarray) and pair.scale == 0
-        total += pair.scale * np.where(lost, 0, grads[pair.output][pair.sample])
+        total += pair.share
     return total
 
 
-def apply_rule(
+def step_row(
     optimizer: Optimizer, t: int, weight: np.ndarray, state: Arrays, row: int | tuple[int, ...], g: np.ndarray
 ) -> None:
     """Run the rule on one row and its state, in place."""
@@ -222,19 +228,19 @@ def apply_rule(
 
 def step_runs(
     optimizers: Mapping[str, Optimizer],
-    t: Mapping[str, int],
+    t: int | Mapping[str, int],
     weights: Arrays,
     states: Mapping[str, Arrays],
     runs: Runs,
-    grads: Arrays,
 ) -> None:
     """The second half of a step. Each row's gradient is used as soon as it is summed, and never stored.
 
-    Each table has its own `t`, which counts the steps that it has taken part in, this one included.
-    A table that has no output in `grads` takes no part, and keeps its count.
+    A table's `t` counts the steps that it has taken part in, this one included. A table that is left out of
+    a step keeps its count, so `t` may be a dict by table.
     """
     for (table, row), run in runs.items():
-        apply_rule(optimizers[table], t[table], weights[table], states[table], row, sum_run(run, grads))
+        own_t = t[table] if isinstance(t, Mapping) else t
+        step_row(optimizers[table], own_t, weights[table], states[table], row, sum_run(run))
 
 
 def gradients(
@@ -255,7 +261,7 @@ def gradients(
         if key in grads and described.trainable:
             sums[described.name] = {}
     for (table, row), run in group_by_row(tables, weights, batch, grads, sample_weights).items():
-        sums[table][row] = sum_run(run, grads)
+        sums[table][row] = sum_run(run)
     return sums
 
 
@@ -264,13 +270,13 @@ def update(
 ) -> None:
     """Step `t`, in place: the rule runs once on each row that has a gradient, and on no other."""
     for row, g in gradient.items():
-        apply_rule(optimizer, t, weight, state, row, g)
+        step_row(optimizer, t, weight, state, row, g)
 
 
 def dense_update(optimizer: Optimizer, t: int, param: np.ndarray, state: Arrays, grad: np.ndarray) -> None:
     """Step `t` of every row of an array, in place. A row is the last axis; a scalar is a row of one."""
     for row in np.ndindex(param.shape[:-1]):
-        apply_rule(optimizer, t, param, state, row, np.asarray(grad, np.float64)[row])
+        step_row(optimizer, t, param, state, row, np.asarray(grad, np.float64)[row])
 
 
 # Other collections

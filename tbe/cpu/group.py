@@ -214,7 +214,7 @@ def _sort_tables(
 
 
 def new_runs(plan: Plan, batch: KernelBatch, room: int, num_parts: int, spares: int) -> tuple[Runs, Array]:
-    """Allocate runs for `room` pairs. Also returns a block whose first `spares` rows are as long, and free."""
+    """Allocate runs for `room` pairs, and a block that starts with `spares` free rows of that length."""
     scaled = plan.scaled or len(batch.weights) > 0 or plan.row_bits + batch.size.bit_length() > 63
     shift = (room if scaled else batch.size).bit_length()
     if plan.row_bits + shift > 63:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from table_support import SMALL, flat, output_width, random_ids, random_weights
 
+from optim import Adam
 from tbe import Table, reference
 
 
@@ -57,3 +58,17 @@ def test_gradients_are_the_derivatives_of_the_lookup(pooling):
         expected = flat(reference.sample_weight_gradients(tables, weights, ids, grad))
         slopes = [slope(bag, i) for bags in scales.values() for bag in bags for i in range(len(bag))]
         assert slopes == pytest.approx(expected, abs=1e-4)
+
+
+def test_pairs_copy_no_gradient_and_each_table_has_its_own_t():
+    tables = [Table("a", 4, 2), Table("b", 4, 2)]
+    weights = {name: np.zeros((4, 2)) for name in "ab"}
+    states = {name: {"m": np.zeros((4, 2)), "v": np.zeros((4, 2))} for name in "ab"}
+    grads = {name: np.array([[1.0, -2.0]]) for name in "ab"}
+    runs = reference.group_by_row(tables, weights, {"a": [[3, 3]], "b": [[3, 3]]}, grads)
+    assert all(pair.grad is grads[table] for (table, _), run in runs.items() for pair in run)
+
+    reference.step_runs(dict.fromkeys("ab", Adam(lr=1.0)), {"a": 1, "b": 2}, weights, states, runs)
+    second = (0.1 / (1 - 0.9**2)) / np.sqrt(0.001 / (1 - 0.999**2))
+    np.testing.assert_allclose(weights["a"][3], [-1, 1], rtol=1e-6)
+    np.testing.assert_allclose(weights["b"][3], [-second, second], rtol=1e-6)

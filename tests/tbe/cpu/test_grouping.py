@@ -14,7 +14,7 @@ from jagged._containers.keyed_jagged_tensor import trusted_batch
 from jagged.backend.devices import CPU
 from optim import SGD
 from tbe import EmbeddingBagCollection, Table, cpu
-from tbe._calls.batch import kernel_batch
+from tbe._calls.batch import checked_batch, kernel_batch
 from tbe.cpu import split
 from tbe.cpu.split import Scratch
 
@@ -27,7 +27,7 @@ ID_KINDS = {
 
 def grouped(bags, batch):
     plan = bags._plan()
-    return cpu.group_by_row(plan, kernel_batch(plan, batch))
+    return cpu.group_by_row(plan, kernel_batch(plan, checked_batch(plan, batch)))
 
 
 def parts_of(runs):
