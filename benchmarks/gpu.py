@@ -176,6 +176,21 @@ def main() -> None:
     times = ["µs", "µs on the host", "µs on the GPU", "µs, checked"]
     ratios = ["against PyTorch", "against FBGEMM", "against FBGEMM, both checked", "of a copy's bandwidth"]
     print(markdown(["Workload", "Batch", "Call", *times, *ratios], rows))
+    if importlib.util.find_spec("torch") is not None:
+        from benchmarks.gpu_models import races
+
+        rows = []
+        for name, own, peer in races(TINY):
+            found = clock.times({"ours": own, "PyTorch": peer})
+            rows.append(
+                [
+                    name,
+                    f"{found['ours'].wall * 1e6:,.0f}",
+                    f"{found['PyTorch'].wall / found['ours'].wall:.2f}x",
+                ]
+            )
+            print(*rows[-1], file=sys.stderr)
+        print("\n" + markdown(["Call, with default checks", "µs", "against PyTorch"], rows))
     card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
     print(f"\n{card}; a device-to-device copy moves {copy_speed / 1e9:.0f} GB/s.")
 
