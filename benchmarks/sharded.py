@@ -16,10 +16,12 @@ import jagged
 from benchmarks.timing import markdown, milliseconds
 from benchmarks.workloads import BATCHES, WORKLOADS
 from jagged.backend.runtime.memory import format_bytes
+from optim import SGD
 from tbe import Table
 from tbe.distributed import ShardedEmbeddingBagCollection
 
-ROUNDS, STEPS = 9, 2 * BATCHES
+ROUNDS = 9
+STEPS = 2 * BATCHES
 comm = MPI.COMM_WORLD
 
 
@@ -39,9 +41,10 @@ def main() -> None:
     name = sys.argv[1] if sys.argv[1:] else "multihot"
     workload = WORKLOADS[name]
     tables = [Table(*shape) for shape in zip(workload.keys, workload.rows, workload.dims)]
-    joined, gradient = workload.jagged(workload.batches()), workload.gradient()
+    joined = workload.jagged(workload.batches())
+    gradient = workload.gradient()
     mine = slice(workload.batch * comm.rank // comm.size, workload.batch * (comm.rank + 1) // comm.size)
-    whole = workload.collection() if comm.rank == 0 else None
+    whole = workload.collection(optimizer=SGD()) if comm.rank == 0 else None
 
     def single() -> float:
         start = time.perf_counter()
@@ -52,9 +55,12 @@ def main() -> None:
 
     def sharded(bags: ShardedEmbeddingBagCollection, batches: list, grad: np.ndarray) -> float:
         comm.Barrier()
-        start, upcoming = time.perf_counter(), bags.input_dist(batches[0])
+        start = time.perf_counter()
+        upcoming = bags.input_dist(batches[0])
         for step in range(1, STEPS + 1):
-            batch, upcoming = upcoming, bags.input_dist(batches[step % BATCHES]) if step < STEPS else None
+            batch = upcoming
+            if step < STEPS:
+                upcoming = bags.input_dist(batches[step % BATCHES])
             bags(batch)
             bags.update(batch, grad)
         return comm.allreduce(time.perf_counter() - start, MPI.MAX) / STEPS
@@ -65,11 +71,12 @@ def main() -> None:
     full = [joined[(i + comm.rank) % BATCHES] for i in range(BATCHES)], gradient
     rows = []
     for kind, inputs in (("table", split), ("table", full), ("row", split), ("column", split)):
-        bags = ShardedEmbeddingBagCollection(tables, comm, sharding=kind, seed=0)
+        bags = ShardedEmbeddingBagCollection(tables, comm, sharding=kind, optimizer=SGD(), seed=0)
         sharded(bags, *split)
         np.testing.assert_allclose(bags(split[0][0]).values(), expected, rtol=1e-4, atol=1e-4)
         sharded(bags, *inputs)
-        before, samples = bags.profile(), comm.allreduce(len(inputs[1]))
+        before = bags.profile()
+        samples = comm.allreduce(len(inputs[1]))
         pairs = [(alone(single), sharded(bags, *inputs)) for _ in range(ROUNDS)]
         used = np.array([np.subtract(after, before[stage]) for stage, after in bags.profile().items()])
         seconds, sent = comm.allreduce(used).T / (ROUNDS * STEPS)

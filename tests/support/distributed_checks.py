@@ -335,7 +335,7 @@ def bad_input_on_one_rank_raises_on_all_and_writes_nothing(comm, folder):
             for given in (batch, bags.input_dist(batch)):
                 with pytest.raises(error, match=culprit + message):
                     bags.update(given, ones)
-        with pytest.raises(ValueError, match=culprit + "grad must have the shape"):
+        with pytest.raises(ValueError, match=culprit + "grad must have the output's shape"):
             bags.update(good, last(comm, ones[1:], ones))
         with pytest.raises(ValueError, match=culprit + "max_gradient must be at least 0"):
             bags.update(good, ones, max_gradient=last(comm, -1, 1))

@@ -62,7 +62,7 @@ def a_signal_on_one_rank_is_handled_once_all_have_stepped(comm, folder):
     previous = signal.signal(signal.SIGUSR1, time_out)
     for call in (lambda: bags.apply(sparse), lambda: bags.update(batch, grad)):
         call()
-        for point in itertools.count(500, 97):  # by the first of them, the call has begun
+        for point in itertools.count(150, 97):  # by the first of them, the call has begun
             before = bags.step
             seen.clear()
             try:
@@ -74,7 +74,7 @@ def a_signal_on_one_rank_is_handled_once_all_have_stepped(comm, folder):
             assert_whole()
             if not any(comm.allgather(came)):
                 break
-        assert point > 500
+        assert point > 150
     signal.signal(signal.SIGUSR1, previous)
     assert signal.getsignal(signal.SIGINT) is not signal.SIG_DFL
 
@@ -83,7 +83,7 @@ def a_signal_on_one_rank_is_handled_once_all_have_stepped(comm, folder):
 def a_signal_handler_may_save(comm, folder):
     bags, batch, grad, assert_whole = counter(comm)
     previous = signal.signal(signal.SIGUSR1, lambda *arguments: bags.save(folder / "handler"))
-    assert signal_at(500, lambda: bags.update(batch, grad))
+    assert signal_at(150, lambda: bags.update(batch, grad))
     signal.signal(signal.SIGUSR1, previous)
     assert_whole(saved := tbe.load(folder / "handler"))
     assert saved.step == 1

@@ -159,7 +159,7 @@ def a_table_that_is_left_out_keeps_its_t(comm, folder):
     dense = twins.rng.standard_normal((6, 8), "f4")
     bags.apply({name: dense[np.ix_(*bags.shard(name))] for name in "ab"})
     whole.apply({"a": dense, "b": dense})
-    with pytest.raises(ValueError, match="shard of table 'a' must have the shape"):
+    with pytest.raises(ValueError, match="shard of table 'a' must have the .*shape"):
         bags.apply({"a": np.ones((7, 8))})
     assert_same_tables(bags, whole)
 
