@@ -6,6 +6,7 @@ a last pass to store the results. A pass recomputes the elements that it needs, 
 memory, and LLVM merges the repeats.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,27 +20,50 @@ from optim._compiler.symbols import LEAVES, Node
 
 PER_ROW_PIECE = Piece(0, 0, 1)  # the only piece of a per-row value
 
+# The next functions are made of sums and products. The C library's `exp` and `log` would take one element
+# at a time, and each call would push the rows out of the registers.
+
+_EXP_SERIES = [1 / math.factorial(k) for k in range(8)]
+_ATANH_SERIES = [1 / (2 * k + 1) for k in range(7)]
+_TANH_SERIES = [1, -1 / 3, 2 / 15, -17 / 315]
+_LN2_HIGH = 0.693359375  # It has so few bits that its products with small integers are exact.
+_ROUNDER = 1.5 * 2**23  # Adding it to a float32 rounds that to an integer, which lands in the lowest bits.
+
+
+def _polynomial(m: Emitter, coefficients: Sequence[float], x: Vector) -> Vector:
+    """Horner's rule. The constant term comes first."""
+    total = m.constant(coefficients[-1], np.float32)
+    for coefficient in reversed(coefficients[:-1]):
+        total = m.multiply_add(total, x, m.constant(coefficient, np.float32))
+    return total
+
+
+def _exp_of_negative(m: Emitter, x: Vector) -> Vector:
+    """exp(x) for x <= 0, as 2**n * exp(r), where x = n * ln(2) + r and r is small."""
+    rounded = x * (1 / math.log(2)) + _ROUNDER
+    n = rounded - _ROUNDER
+    r = x - n * _LN2_HIGH - n * (math.log(2) - _LN2_HIGH)
+    two_to_the_n = ((rounded.view(np.uint32) + 127) << 23).view(np.float32)
+    return m.where(x < -87, 0.0, two_to_the_n * _polynomial(m, _EXP_SERIES, r))
+
 
 def _sigmoid(m: Emitter, x: Vector) -> Vector:
-    small = m.exp(m.abs(x) * -1.0)  # at most 1, so it cannot overflow
+    small = _exp_of_negative(m, m.abs(x) * -1.0)  # at most 1, so it cannot overflow
     return m.where(x >= 0, 1.0, small) / (1.0 + small)
 
 
 def _softplus(m: Emitter, x: Vector) -> Vector:
-    small = m.exp(m.abs(x) * -1.0)
-    # This is log(1 + small). The quotient undoes the rounding of that sum.
-    rounded = 1.0 + small
-    logarithm = m.where(rounded == 1, small, m.log(rounded) * (small / (rounded - 1.0)))
-    return m.where(x > 0, x, 0.0) + logarithm
+    """max(x, 0) + log(1 + small), where that logarithm is 2 * atanh(z)."""
+    small = _exp_of_negative(m, m.abs(x) * -1.0)
+    z = small / (2.0 + small)
+    return m.where(x > 0, x, 0.0) + 2.0 * z * _polynomial(m, _ATANH_SERIES, z * z)
 
 
 def _tanh(m: Emitter, x: Vector) -> Vector:
-    small = m.exp(m.abs(x) * -2.0)
+    small = _exp_of_negative(m, m.abs(x) * -2.0)
     magnitude = (1.0 - small) / (1.0 + small)
-    # Near 0 that difference cancels, and the Taylor series is exact to float32.
-    square = x * x
-    series = x * (1.0 - square * (1 / 3 - square * (2 / 15 - square * (17 / 315))))
-    return m.where(m.abs(x) < 0.15, series, m.where(x < 0, magnitude * -1.0, magnitude))
+    near_zero = x * _polynomial(m, _TANH_SERIES, x * x)  # There that difference would cancel.
+    return m.where(m.abs(x) < 0.15, near_zero, m.where(x < 0, magnitude * -1.0, magnitude))
 
 
 def _one_if(compare: Callable[..., Any]) -> Callable[..., Any]:

@@ -38,8 +38,7 @@ def record(graph: Graph, run: Callable[[], list[Symbol]], function: object, name
         if len(graph.numbers) > _MAX_NUMBERS:
             raise TypeError(f"it uses {len(graph.numbers)} numbers, and the limit is {_MAX_NUMBERS}")
     except _MISTAKES as error:
-        cause = error.args[0] if isinstance(error, KeyError) and error.args else error
-        raise TypeError(f"{name} cannot be compiled: {cause}{_quote_line(function, error)}") from None
+        raise TypeError(f"{name} cannot be compiled: {error}{_quote_line(function, error)}") from None
     return outputs
 
 

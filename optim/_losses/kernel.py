@@ -7,6 +7,7 @@ each of its rows. Samples share nothing, so the result has the same bits at any 
 
 import dataclasses
 import functools
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -63,7 +64,8 @@ def differentiate_sample(
                 m.synchronize(shape.lanes)  # lanes past the row's end have read another lane's columns
             for i, gradient in zip(trained, gradients):
                 spec.formats[i].store(m, addresses[i], piece, gradient)
-                nan_or_zero.add(piece, gradient * 0.0)
+            # 0 * x is NaN unless x is finite.
+            nan_or_zero.add(piece, functools.reduce(operator.add, [0.0 * g for g in gradients]))
         if spec.check_finite:
             loss = loss + nan_or_zero.result()
     for _ in m.when(m.lane(spec.lanes) == 0):

@@ -44,6 +44,10 @@ class TracedLoss(NamedTuple):
     arrays: dict[str, Array]  # the caller's that are not numbers, by their names in messages
 
 
+class _NoSuchOutput(KeyError):
+    __str__ = Exception.__str__  # A `KeyError` would print its message in quotes.
+
+
 class _Rows(Mapping[str, Symbol]):
     """The `rows` of a loss. An output becomes an input of the graph when it is first read."""
 
@@ -61,7 +65,7 @@ class _Rows(Mapping[str, Symbol]):
             except KeyError:
                 keys = list(self._dims)
                 listed = ", ".join(abridged(len(keys), lambda i: repr(keys[i]), 10))
-                raise KeyError(f"there is no output {key!r}; the outputs are {listed}") from None
+                raise _NoSuchOutput(f"there is no output {key!r}; the outputs are {listed}") from None
             self.read[key] = self._graph.add(("input", self._first_input + len(self.read)), dim)
         return self.on_this_path.setdefault(key, self.read[key].copy())
 

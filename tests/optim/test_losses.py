@@ -151,6 +151,17 @@ def test_saturating_functions_keep_their_relative_precision(device, function, va
         np.testing.assert_allclose(in_numpy, value(np.float64(EXTREMES)), rtol=1e-6, atol=1e-37)
 
 
+def test_saturating_functions_are_precise_everywhere():
+    x = np.linspace(-86, 86, 200_000, dtype="f4").reshape(-1, 20) / np.float32([1, 50] * 10)
+    for function, derivative in [(softplus, logistic), (sigmoid, lambda x: logistic(x) * logistic(-x))]:
+        _, gradients = differentiate("cpu", lambda rows, f=function: rowmath.sum(f(rows["x"])), {"x": x})
+        np.testing.assert_allclose(gradients["x"], derivative(np.float64(x)), rtol=1e-6)
+    x = x.reshape(-1, 1)
+    for function, value in [(softplus, lambda x: np.logaddexp(0, x)), (tanh, np.tanh)]:
+        losses, _ = differentiate("cpu", lambda rows, f=function: f(rows["x"]), {"x": x})
+        np.testing.assert_allclose(losses[:, None], value(np.float64(x)), rtol=1e-6)
+
+
 def test_kinks_and_the_norm_of_a_zero_row_have_pytorchs_gradient(device):
     def loss(f, rows):
         a, b = rows["a"], rows["b"]
@@ -213,7 +224,7 @@ def test_an_explained_rule_is_python_that_takes_its_step(case):
 
 def test_assembly_can_be_read():
     assert "sqrt" in explain(Adam(), 16).assembly()
-    assert "exp" in explain(lambda rows: softplus(dot(rows["a"], rows["b"])), 16).assembly()
+    assert "log" in explain(lambda rows: log(dot(rows["a"], rows["b"])), 16).assembly()
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs numba-cuda")
