@@ -1,7 +1,5 @@
 """The stages that a sharded collection's calls are made of. They run within `Ranks.together`."""
 
-from __future__ import annotations
-
 import time
 import zlib
 from collections.abc import Collection, Iterable, Sequence

@@ -7,16 +7,16 @@ error, and all raise it.
 
 from __future__ import annotations
 
+import _signal  # as `signal`, but without its slow conversions to enums
 import contextlib
 import itertools
 import os
 import secrets
-import signal
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -55,7 +55,7 @@ def _import_mpi() -> ModuleType:
 
 def _portable(error: BaseException, rank: int) -> BaseException:
     """The same error as the nearest built-in type that takes a plain message, so that it can be pickled."""
-    kind: type[BaseException] = next(
+    kind: Any = next(
         kind
         for kind in type(error).__mro__
         if kind.__module__ == "builtins" and not issubclass(kind, UnicodeError | BaseExceptionGroup)
@@ -105,11 +105,11 @@ class Ranks:
         Ctrl-C cannot be put off so: this rank may be waiting for one that Ctrl-C has stopped already.
         It kills the process instead, and mpiexec then ends the job.
         """
-        ctrl_c_raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        ctrl_c_raises = _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
         with signals_held():  # It puts the handlers back at its end.
             if ctrl_c_raises and self.size > 1:
                 with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
-                    signal.signal(signal.SIGINT, signal.SIG_DFL)
+                    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
             yield
 
     @contextlib.contextmanager
