@@ -58,7 +58,7 @@ def fused(workload: Workload, batches: list) -> list[str]:
     inputs, grad = workload.jagged(batches), workload.gradient()
     bags, bare = (workload.collection(optimizer=RowwiseAdagrad(LR)) for _ in range(2))
     steps = {
-        "ours": module_step(EmbeddingBagModule(bags), inputs, torch.from_numpy(grad)),
+        "ours": module_step(EmbeddingBagModule(bags, fused=True), inputs, torch.from_numpy(grad)),
         "bare": lambda b: (bare(inputs[b]), bare.update(inputs[b], grad)),
     }
     for step in steps.values():

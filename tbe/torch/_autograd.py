@@ -1,55 +1,23 @@
 """Lookups as nodes of autograd's graph.
 
-Unfused, a lookup's backward returns a sparse gradient for each table. Fused, it only notes its batch
-and gradient, and the collection takes one step with all of them when the whole pass has ended.
+Unfused, a lookup's backward returns a sparse gradient for each table. Fused, it only notes its gradient,
+and the collection takes one step with all of them when the whole pass has ended.
 """
+
+from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from jagged import KeyedJaggedTensor
-from jagged._containers.keyed_tensor import trusted_keyed_tensor
-from tbe._calls.gradient import GradientLike
-from tbe._collections.loading import AnyCollection
 from tbe._collections.trainable import Trainable
-from tbe._tables.schema import Schema
-from tbe.torch._bypass import BypassWatch
+from tbe.torch._calls import Grads, Lookup
 from tbe.torch._gradients import table_gradients
-from tbe.torch._internals import after_backward_pass, backward_pass
-from tbe.torch._tensors import array_on, current_stream, on_torch_stream, to_tensor
-
-Grads: TypeAlias = Sequence[Tensor | None]  # one for each tensor that a lookup returned
-
-
-@dataclass(slots=True)
-class Lookup:
-    """One call of a module. It gives one pooled tensor, or a tensor for each output of `schema`."""
-
-    bags: AnyCollection
-    batch: KeyedJaggedTensor
-    features: list[str] | None
-    schema: Schema
-
-    def run(self) -> tuple[Tensor, ...]:
-        bags, batch = self.bags, self.batch
-        found = bags(batch) if self.features is None else bags(batch, features=self.features)
-        parts = found.values() if isinstance(found, dict) else [found]
-        return tuple([to_tensor(part.values()) for part in parts])
-
-    def gradient(self, grads: Grads) -> GradientLike:
-        """`grads` as the collection takes them. Outputs that reached no loss take no part."""
-        schema, device = self.schema, self.bags._device
-        arrays = {key: array_on(device, grad) for key, grad in zip(schema.keys, grads) if grad is not None}
-        if not schema.pooled:
-            return arrays
-        (pooled,) = arrays.values()
-        return pooled if self.features is None else trusted_keyed_tensor(schema.keys, schema.dims, pooled)
+from tbe.torch._internals import after_backward_pass, backward_pass, inside_autograd_node
+from tbe.torch._tensors import computed, current_stream, on_torch_stream
 
 
 def _any(grads: Grads) -> bool:
@@ -60,85 +28,99 @@ class _PendingStep:
     """The lookups of one collection that one backward pass has reached."""
 
     # Autograd's callback is the only strong reference, so a pass that fails leaves nothing behind.
-    _running: "weakref.WeakValueDictionary[tuple[int, int], _PendingStep]" = weakref.WeakValueDictionary()
+    _running: weakref.WeakValueDictionary[tuple[int, int], _PendingStep] = weakref.WeakValueDictionary()
 
-    def __init__(self, bags: Trainable, watch: BypassWatch) -> None:
-        self.bags, self.watch = bags, watch
+    def __init__(self, bags: Trainable) -> None:
+        self.bags = bags
         self.lookups: list[tuple[Lookup, Grads, torch.cuda.Stream | None]] = []
 
     @classmethod
-    def current(cls, bags: Trainable, watch: BypassWatch) -> "_PendingStep | None":
-        """That of the backward pass in progress, if there is one."""
+    def current(cls, bags: Trainable) -> _PendingStep | None:
+        """The step of the backward pass in progress, if there is one."""
         if (number := backward_pass()) is None:
             return None
         pending = cls._running.get((number, id(bags)))
         if pending is None:
-            watch.during_pass()
-            pending = cls._running[number, id(bags)] = cls(bags, watch)
+            pending = cls._running[number, id(bags)] = cls(bags)
             after_backward_pass(pending.take)
         return pending
 
     @torch.compiler.disable
     def take(self) -> None:
-        bags, lookups, self.lookups = self.bags, self.lookups, []
+        bags = self.bags
+        lookups = self.lookups
+        self.lookups = []
         if not lookups:
             return
+        if inside_autograd_node():
+            raise RuntimeError(
+                "fused tables would step in the middle of an outer backward pass, as under nested reentrant "
+                "checkpoints; pass use_reentrant=False, or make the module with fused=False"
+            )
         here = current_stream(bags._device)
         for _, grads, stream in lookups:
-            if here is not None and stream != here:  # autograd joins only the streams of parameters
+            if here is not None and stream != here:  # Autograd joins only the streams of parameters.
                 here.wait_stream(stream)
                 for grad in grads:
                     if grad is not None and grad.is_cuda and not grad.is_sparse:
                         grad.record_stream(here)
         with on_torch_stream(bags._device):
-            calls = [(lookup.batch, lookup.gradient(grads)) for lookup, grads, _ in lookups]
+            calls = [lookup.update_arguments(grads) for lookup, grads, _ in lookups]
             if len(calls) == 1:
                 bags.update(*calls[0])
             else:
                 parts = [bags.gradients(*call) for call in calls]
                 bags.apply(sum(parts[1:], parts[0]))
-        self.watch.after_pass(bags)
 
 
-def _remember(ctx: FunctionCtx, lookup: Lookup, read_again: Sequence[Tensor]) -> None:
-    """Autograd refuses the backward pass if one of `read_again` has been changed in place."""
+def _remember(ctx: FunctionCtx, lookup: Lookup, read_again: Sequence[Tensor], reads_tables: bool) -> None:
+    """Keep what the backward pass needs. It will be refused if any of that has changed."""
     ctx.lookup = lookup
+    ctx.steps_taken = lookup.steps_taken() if reads_tables else None
     ctx.save_for_backward(*read_again)
     ctx.set_materialize_grads(False)
+
+
+def _recall(ctx: FunctionCtx) -> tuple[Lookup, tuple[Tensor, ...]]:
+    saved = ctx.saved_tensors  # Autograd raises here for a tensor that was changed in place.
+    if ctx.steps_taken is not None and ctx.steps_taken != ctx.lookup.steps_taken():
+        raise RuntimeError(
+            f"the gradient of {list(ctx.lookup.schema.keys)} needs the rows that the forward pass read, but "
+            "the tables have stepped since; add the losses and call backward() once, or look up again"
+        )
+    return ctx.lookup, saved
 
 
 class FusedLookup(torch.autograd.Function):
     """`tables` stands in for the tables: an empty leaf that gives autograd a reason to come here."""
 
     @staticmethod
-    def forward(
-        ctx: FunctionCtx, tables: Tensor, lookup: Lookup, shared: list[Tensor], watch: BypassWatch
-    ) -> tuple[Tensor, ...]:
-        assert isinstance(lookup.bags, Trainable)
-        _remember(ctx, lookup, shared)
+    def forward(ctx: FunctionCtx, tables: Tensor, lookup: Lookup, shared: list[Tensor]) -> tuple[Tensor, ...]:
+        _remember(ctx, lookup, shared, reads_tables=lookup.schema.by_max is not None)
         # A reentrant checkpoint looks up during one pass, and differentiates in a pass of its own.
-        outer = _PendingStep.current(lookup.bags, watch)
-        ctx.watch, ctx.outer = watch, outer and weakref.ref(outer)
+        outer = _PendingStep.current(lookup.bags)
+        ctx.outer = outer and weakref.ref(outer)
         return lookup.run()
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: FunctionCtx, *grads: Tensor | None) -> Grads:
-        _, bags = ctx.saved_tensors, ctx.lookup.bags
-        pending = (ctx.outer and ctx.outer()) or _PendingStep.current(bags, ctx.watch)
+        lookup, _ = _recall(ctx)
+        pending = (ctx.outer and ctx.outer()) or _PendingStep.current(lookup.bags)
         if pending is not None and _any(grads):
-            pending.lookups.append((ctx.lookup, grads, current_stream(bags._device)))
-        return None, None, None, None
+            pending.lookups.append((lookup, grads, current_stream(lookup.bags._device)))
+        return None, None, None
 
 
 class UnfusedLookup(torch.autograd.Function):
-    """`tables` are the parameters that `names` names."""
+    """`tables` are the parameters of the tables that `names` lists."""
 
     @staticmethod
     def forward(
         ctx: FunctionCtx, lookup: Lookup, shared: list[Tensor], names: list[str], *tables: Tensor
     ) -> tuple[Tensor, ...]:
-        _remember(ctx, lookup, [*shared, *tables] if lookup.schema.by_max else shared)
+        by_max = lookup.schema.by_max is not None
+        _remember(ctx, lookup, [*shared, *tables] if by_max else shared, reads_tables=by_max)
         ctx.names = names
         return lookup.run()
 
@@ -146,32 +128,34 @@ class UnfusedLookup(torch.autograd.Function):
     @torch.compiler.disable
     @once_differentiable
     def backward(ctx: FunctionCtx, *grads: Tensor | None) -> Grads:
-        _, lookup = ctx.saved_tensors, ctx.lookup
-        engine = lookup.bags
-        with on_torch_stream(engine._device):
-            found = table_gradients(engine, lookup.batch, lookup.gradient(grads)) if _any(grads) else {}
+        lookup, _ = _recall(ctx)
+        with on_torch_stream(lookup.bags._device):
+            found = table_gradients(lookup.bags, *lookup.update_arguments(grads)) if _any(grads) else {}
         return None, None, None, *map(found.get, ctx.names)
 
 
-class WeightGradient(torch.autograd.Function):
-    """A node of its own, so that asking autograd for this gradient alone steps nothing."""
+class InputGradient(torch.autograd.Function):
+    """Differentiates by a lookup's per-sample weights, or by the queries of scores.
+
+    It is a node of its own, so that asking autograd for this gradient alone steps nothing.
+    """
 
     @staticmethod
     def forward(
-        ctx: FunctionCtx, weights: Tensor, lookup: Lookup, read_again: list[Tensor], *outputs: Tensor
+        ctx: FunctionCtx, source: Tensor, lookup: Lookup, read_again: list[Tensor], *outputs: Tensor
     ) -> tuple[Tensor, ...]:
-        _remember(ctx, lookup, [weights, *read_again])
-        ctx.mark_dirty(*outputs)  # hands on the tensors themselves; a view could not be changed in place
+        _remember(ctx, lookup, [source, *read_again], reads_tables=True)
+        ctx.mark_dirty(
+            *outputs
+        )  # This hands on the tensors themselves. A view could not be changed in place.
         return outputs
 
     @staticmethod
     @torch.compiler.disable
     @once_differentiable
     def backward(ctx: FunctionCtx, *grads: Tensor | None) -> Grads:
-        weights, lookup, found = ctx.saved_tensors[0], ctx.lookup, None
-        engine = lookup.bags
-        if _any(grads):
-            with on_torch_stream(engine._device):
-                array = engine._device.call(engine._weight_gradients, lookup.batch, lookup.gradient(grads))
-                found = to_tensor(array).to(weights)
-        return found, None, None, *grads
+        lookup, (source, *_) = _recall(ctx)
+        if not _any(grads):
+            return None, None, None, *grads
+        (gradient,) = computed(lookup.bags._device, lambda: [lookup.input_gradient(grads)])
+        return gradient.to(source), None, None, *grads

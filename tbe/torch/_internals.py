@@ -1,16 +1,14 @@
 """All that the bridge uses of PyTorch beyond its public interface."""
 
-import gc
-import itertools
-import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
+from __future__ import annotations
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch._dynamo import trace_rules
 
-_FRAMES = 40  # between a walk over modules and the method that began it
+Convert = Callable[[Tensor], Tensor]
 
 # `torch.compile` would trace into a call such as `batch["history"]`, and fail on its NumPy.
 trace_rules.add("jagged")
@@ -30,49 +28,9 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _losses() -> list[Tensor]:
-    """What `backward` was called on. On a GPU that call is waiting in another thread."""
-    for top in (sys._getframe(), *sys._current_frames().values()):
-        calls = [f for f in _frames_from(top) if f.f_code.co_name == "_engine_run_backward"]
-        if calls:
-            return [
-                loss for f in calls for loss in f.f_locals.get("t_outputs", ()) if isinstance(loss, Tensor)
-            ]
-    return []
-
-
-def survey_backward_pass() -> tuple[list[Tensor], bool]:
-    """The parameters that the pass in progress reaches, and whether a `GradScaler` scaled its loss."""
-    nodes = [loss.grad_fn for loss in _losses() if loss.grad_fn is not None]
-    # A scaler leaves no mark but a product at the root, so look for one that has been used.
-    scaled = any(node.name() == "MulBackward0" for node in nodes) and any(
-        issubclass(type(thing), torch.amp.GradScaler) and getattr(thing, "_scale", None) is not None
-        for thing in gc.get_referrers(*_with_subclasses(torch.amp.GradScaler))
-    )
-    seen = {None, *nodes}
-    for node in nodes:  # which grows
-        for earlier, _ in node.next_functions:
-            if earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
-    leaves = [getattr(node, "variable", None) for node in nodes]
-    return [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)], scaled
-
-
-def _with_subclasses(cls: type) -> list[type]:
-    children: list[type] = cls.__subclasses__()
-    return [cls, *(found for child in children for found in _with_subclasses(child))]
-
-
-def version(tensor: Tensor) -> int:
-    """It rises with every change in place."""
-    return tensor._version
+def inside_autograd_node() -> bool:
+    """At the end of a backward pass, this says whether a node of another pass had started it."""
+    return torch._C._current_autograd_node() is not None
 
 
 def repoint(parameter: Tensor, memory: Tensor) -> None:
@@ -99,27 +57,17 @@ def mark_coalesced(gradient: Tensor) -> Tensor:
 
 
 def data_parallel() -> torch.nn.parallel.DistributedDataParallel | None:
-    """The one whose forward pass is in progress, if any."""
+    """The wrapper whose forward pass is in progress, if there is one."""
     return torch.nn.parallel.DistributedDataParallel._active_ddp_module
 
 
-def walking_tool() -> str | None:
-    """The PyTorch call that is walking over modules to change their parameters, if it is one we know."""
-    for frame in itertools.islice(_frames_from(sys._getframe()), _FRAMES):
-        if frame.f_code is torch.nn.Module.requires_grad_.__code__ and not frame.f_locals["requires_grad"]:
-            return "requires_grad_(False)"
-        if frame.f_code.co_qualname == "AveragedModel.update_parameters":
-            return "AveragedModel"
-    return None
-
-
 def own_weight(module: torch.nn.Module) -> Tensor | None:
-    """None if a parametrization has taken the weight's place."""
+    """The module's parameter, or None if a parametrization has taken its place."""
     return module._parameters.get("weight")
 
 
 def weight_in_use(module: torch.nn.Module) -> Tensor:
-    """What a call of the module would use. Pruning computes it anew in a hook."""
+    """The weight that a call of the module would use. Pruning computes it anew in a hook."""
     if (weight := own_weight(module)) is not None:
         return weight
     for hook in module._forward_pre_hooks.values():
@@ -127,48 +75,56 @@ def weight_in_use(module: torch.nn.Module) -> Tensor:
     return module.weight
 
 
-Convert = Callable[[Tensor], Tensor]
+def module_dict(modules: dict[str, torch.nn.Module]) -> torch.nn.ModuleDict:
+    """A `ModuleDict` that also takes the names of its own methods, such as "items"."""
+    result = torch.nn.ModuleDict()
+    result._modules.update(modules)
+    return result
 
 
 class Module(torch.nn.Module):
     """A module with a say in `state_dict()`, `load_state_dict()` and `to()`."""
 
     def _saved(self) -> dict[str, Tensor]:
-        """What `state_dict()` holds beside parameters and buffers."""
+        """Return what `state_dict()` holds beside parameters and buffers."""
         raise NotImplementedError
 
     def _load(self, entries: dict[str, object], prefix: str, missing: list[str], errors: list[str]) -> None:
         """Take those entries out, and leave the rest to PyTorch."""
         raise NotImplementedError
 
-    def _kept_from(self, convert: Convert) -> list[torch.nn.Module]:
-        """The children that a conversion must leave alone."""
+    def _convert(self, convert: Convert) -> None:
+        """Do to the tables what `convert` does to a tensor, or refuse."""
         raise NotImplementedError
 
     def _follow(self) -> None:
-        """The parameters may have moved, as under `share_memory()`."""
+        """Point the tables at the parameters' memory, which `share_memory()` moves."""
         raise NotImplementedError
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # a subclass may have parameters
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # A subclass may have parameters.
         destination.update({prefix + key: tensor for key, tensor in self._saved().items()})
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, object], prefix: str, local_metadata: dict[str, object], strict: bool,
-        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
-    ) -> None:  # fmt: skip
+        self,
+        state_dict: dict[str, object],
+        prefix: str,
+        local_metadata: dict[str, object],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
         unknown: list[str] = []
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
         )
-        self._load(state_dict, prefix, missing_keys, error_msgs)  # a copy, from which children get theirs
+        # `state_dict` is PyTorch's copy, from which the children get their entries afterwards.
+        self._load(state_dict, prefix, missing_keys, error_msgs)
         unexpected_keys += [key for key in unknown if key in state_dict]
 
-    def _apply(self, fn: Convert, recurse: bool = True) -> "Module":
-        kept = self._kept_from(fn)
-        for child in self.children() if recurse else ():
-            if child not in kept:
-                child._apply(fn)
-        super()._apply(fn, recurse=False)
+    def _apply(self, fn: Convert, recurse: bool = True) -> Module:
+        self._convert(fn)
+        super()._apply(fn, recurse)
         self._follow()
         return self

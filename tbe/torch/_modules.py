@@ -1,43 +1,71 @@
 """The modules: pooled and unpooled, each fused or with its tables as parameters."""
 
+from __future__ import annotations
+
 import copy
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from jagged._containers.view import view_of
-from jagged.backend.caller import warn
-from jagged.backend.dtypes import dtype_named
 from jagged.pickling import PickledByName
-from tbe._collections.loading import AnyCollection
 from tbe._collections.quantized import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection, Trainable
 from tbe._tables.schema import Schema
 from tbe._tables.table import checked_bool
-from tbe.torch import _internals
-from tbe.torch._autograd import FusedLookup, Lookup, UnfusedLookup, WeightGradient
+from tbe.distributed import ShardedEmbeddingBagCollection
+from tbe.torch import _internals, _state
+from tbe.torch._autograd import FusedLookup, InputGradient, UnfusedLookup
 from tbe.torch._batches import Batch, read_batch
-from tbe.torch._bypass import BypassWatch
-from tbe.torch._parameters import Holders, TableParameters
-from tbe.torch._state import fused_state, load_state
-from tbe.torch._tensors import on_torch_stream, place_of
+from tbe.torch._calls import Lookup, Scores
+from tbe.torch._parameters import Holders, TableParameters, torch_table
+from tbe.torch._tensors import on_torch_stream, our_device, refuse_tracing, to_tensor, torch_device
+
+PooledCollection = EmbeddingBagCollection | QuantizedEmbeddingBagCollection | ShardedEmbeddingBagCollection
+UnpooledCollection = EmbeddingCollection | QuantizedEmbeddingCollection
+
+# Signatures show no default for this value, and yet leaving it out can get a message of our own.
+REQUIRED: Any = inspect.Parameter.empty
+
+_UNFUSE = "make the module with fused=False, and step it with tbe.torch.TableOptimizer"
+
+
+def checked_fused(fused: object) -> bool:
+    if fused is REQUIRED:
+        raise TypeError(
+            "choose fused=False or fused=True. With fused=False, which we recommend, the tables are "
+            "parameters, and tbe.torch.TableOptimizer steps them. With fused=True they step inside "
+            "backward(), which is faster, but clipping, accumulation, schedulers, GradScaler, freezing and "
+            "weight averaging do not reach them"
+        )
+    return checked_bool(fused, "fused")
 
 
 class _TableModule(PickledByName, _internals.Module):
-    def __init__(self, bags: AnyCollection, fused: bool) -> None:
+    def __init__(self, bags: PooledCollection | UnpooledCollection, fused: bool) -> None:
         super().__init__()
-        self.bags = bags
-        self._start(checked_bool(fused, "fused"), None)
+        self.bags: Any = bags
+        self._start(checked_fused(fused), None)
 
     def _start(self, fused: bool, holders: Holders | None) -> None:
-        self._fused, self._watch = fused, BypassWatch()
+        if self._sharded and not fused:
+            raise ValueError("the shards of a sharded collection cannot be parameters; pass fused=True")
+        self._fused = fused
         self._tables: TableParameters | None = None
         if not fused and isinstance(self.bags, Trainable):
             self._tables = TableParameters.of(self.bags, holders)
-            for table, child in _child_names(self.bags).items():
-                self.add_module(child, self._tables.holders[table])
+            self._add_children(self._tables.holders)
+
+    def _add_children(self, holders: Holders) -> None:
+        for table, path in self._paths().items():
+            self.add_module(path, holders[table])
+
+    def _paths(self) -> dict[str, str]:
+        """By table, how its keys in `state_dict()` begin."""
+        names = self.bags._contents.stores
+        return {name: name for name in names} if self._tables is None else _child_names(names)
 
     @property
     def fused(self) -> bool:
@@ -45,64 +73,107 @@ class _TableModule(PickledByName, _internals.Module):
         return self._fused
 
     @property
+    def _sharded(self) -> bool:
+        return isinstance(self.bags, ShardedEmbeddingBagCollection)
+
+    @property
     def _steps_itself(self) -> bool:
-        return self._fused and isinstance(self.bags, Trainable) and bool(self.bags._plan().updates)
+        return self._fused and any(table.trainable for table in self.bags.tables)
 
     # Lookups
 
     def _schema(self, features: Iterable[str] | None) -> Schema:
-        return self.bags._plan_of_features(features).schema
+        if not self._sharded:
+            return self.bags._plan_of_features(features).schema
+        schema = self.bags._schema
+        return schema if features is None else schema.only(schema.places_of_features(features))
+
+    def _in_use(self) -> tuple[Any, dict[str, Tensor]]:
+        """The collection to look up in, and its tables' parameters."""
+        refuse_tracing()
+        return (self.bags, {}) if self._tables is None else self._tables.in_use()
 
     @torch.compiler.disable
     def _look_up(
         self, data: Batch, weights: Tensor | None, features: Iterable[str] | None
-    ) -> tuple[tuple[str, ...], tuple[Tensor, ...]]:
+    ) -> tuple[Schema, tuple[Tensor, ...]]:
         schema = self._schema(features)
         with on_torch_stream(self.bags._device):
-            bags, tables = (self.bags, {}) if self._tables is None else self._tables.in_use()
+            bags, parameters = self._in_use()
             batch, weights, shared = read_batch(data, weights, schema.features)
-            lookup = Lookup(bags, batch, None if features is None else list(schema.keys), schema)
-            if not torch.is_grad_enabled():
-                return schema.keys, lookup.run()
-            used = {output.table.name: output.table.trainable for output in schema.outputs}
-            ranks = _internals.data_parallel()
-            if self._tables is not None:
-                if ranks is not None:
-                    self._tables.share_seed(ranks)
-                outputs = self._unfused(lookup, shared, used, tables)
-            elif isinstance(bags, Trainable) and any(used.values()):
-                if ranks is not None:
-                    self._watch.report("DistributedDataParallel does not keep the ranks' tables alike")
-                outputs = FusedLookup.apply(torch.empty(0, requires_grad=True), lookup, shared, self._watch)
-            else:
-                outputs = lookup.run()
-        if weights is None or not weights.requires_grad:
-            return schema.keys, outputs
-        if not isinstance(bags, Trainable):
-            raise ValueError("a quantized collection gives no gradient to per-sample weights; detach them")
-        if not schema.pooled and view_of(batch).inverse is not None:
-            raise ValueError(
-                "unpooled rows give no gradient to the weights of shared bags; use batch.expand()"
-            )
-        read_again = [*shared, *(tables[name] for name in used if name in tables)]
-        return schema.keys, WeightGradient.apply(weights, lookup, read_again, *outputs)
-
-    @staticmethod
-    def _unfused(
-        lookup: Lookup, shared: list[Tensor], used: dict[str, bool], tables: dict[str, Tensor]
-    ) -> tuple[Tensor, ...]:
-        for name, trainable in used.items():
-            if tables[name].requires_grad and not trainable:
-                warn(
-                    f"table {name!r} is frozen, and gets no gradient; thaw it with set_optimizer", UserWarning
+        if weights is not None and weights.requires_grad and torch.is_grad_enabled():
+            if isinstance(bags, QuantizedEmbeddingBagCollection | QuantizedEmbeddingCollection):
+                raise ValueError(
+                    "a quantized collection gives no gradient to per-sample weights; detach them"
                 )
-        names = [name for name, trainable in used.items() if trainable]
-        return UnfusedLookup.apply(lookup, shared, names, *(tables[name] for name in names))
+            if not schema.pooled and batch._inverse is not None:
+                raise ValueError(
+                    "unpooled rows give no gradient to the weights of shared bags; use batch.expand()"
+                )
+        lookup = Lookup(bags, batch, schema, None if features is None else list(schema.keys))
+        return schema, self._run(lookup, parameters, shared, weights)
+
+    def _run(
+        self, lookup: Lookup, parameters: dict[str, Tensor], shared: list[Tensor], source: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        """Run a lookup under autograd. `source` is its other input: per-sample weights, or queries."""
+        if not torch.is_grad_enabled():
+            return lookup.run()
+        trainable = {output.table.name: output.table.trainable for output in lookup.schema.outputs}
+        ranks = _internals.data_parallel()
+        if self._tables is not None:
+            for name in trainable:
+                if parameters[name].requires_grad and not trainable[name]:
+                    raise ValueError(
+                        f"table {name!r} is frozen, but its parameter requires a gradient; thaw it with "
+                        "bags.set_optimizer, or call requires_grad_(False) on the parameter"
+                    )
+            if ranks is not None:
+                self._tables.agree_with(ranks)
+            names = [name for name in trainable if trainable[name]]
+            outputs = UnfusedLookup.apply(lookup, shared, names, *(parameters[name] for name in names))
+        elif any(trainable.values()):
+            if ranks is not None and not self._sharded:
+                raise RuntimeError(
+                    f"under DistributedDataParallel the ranks' fused tables would drift apart; {_UNFUSE}"
+                )
+            outputs = FusedLookup.apply(torch.empty(0, requires_grad=True), lookup, shared)
+        else:
+            outputs = lookup.run()
+        if source is None or not source.requires_grad:
+            return outputs
+        read_again = [*shared, *(parameters[name] for name in trainable if name in parameters)]
+        return InputGradient.apply(source, lookup, read_again, *outputs)
+
+    def to_torch(self) -> torch.nn.ModuleDict:
+        """Plain `nn.EmbeddingBag`s, or `nn.Embedding`s if unpooled, by table. They hold copies of the rows.
+
+        They take rows, so keep the collection's encoders beside them. A dot in a name becomes an underscore.
+        """
+        if self._sharded:
+            raise ValueError("this rank holds only shards; save the collection, and export tbe.load(folder)")
+        pooled = self.bags._contents.pooled
+        tables = {}
+        with on_torch_stream(self.bags._device):
+            bags, _ = self._in_use()
+            read = bags.weights if isinstance(bags, Trainable) else bags.dequantize
+            for table, name in zip(bags.tables, _child_names(bags._contents.stores).values()):
+                if pooled and len(set(map(table.pooling_of, table.features))) > 1:
+                    raise ValueError(
+                        f"table {table.name!r} pools its features in different ways, but an nn.EmbeddingBag "
+                        "has one mode; pass a copy of bags.weights(table) to functional.embedding_bag"
+                    )
+                rows = to_tensor(read(table)).clone()
+                if table.padding_idx is not None:
+                    rows[table.padding_idx] = 0  # nn.Embedding returns this row, where we return zeros.
+                tables[name if "." in table.name else table.name] = torch_table(table, rows, pooled, False)
+        return _internals.module_dict(tables)
 
     # PyTorch's tools
 
     def __setattr__(self, name: str, value: object) -> None:
-        tables, child = vars(self).get("_tables"), vars(self).get("_modules", {}).get(name)
+        tables = vars(self).get("_tables")
+        child = vars(self).get("_modules", {}).get(name)
         wraps = isinstance(value, torch.nn.Module) and child in value.modules()
         if isinstance(tables, TableParameters) and child in tables.holders.values() and not wraps:
             raise AttributeError(f"{name!r} holds a table, so it cannot be replaced; set {name}.weight")
@@ -112,60 +183,78 @@ class _TableModule(PickledByName, _internals.Module):
         """The collection's own summary."""
         return repr(self.bags) if self._fused else "fused=False"
 
-    def named_modules(self, *arguments: object, **options: object) -> Iterator[tuple[str, torch.nn.Module]]:
-        """As any module's. It is all that a parent's `requires_grad_` asks of a child."""
-        if self._steps_itself and not torch.compiler.is_compiling() and (tool := _internals.walking_tool()):
-            self._watch.report(f"{tool} does not reach the tables")
-        return super().named_modules(*arguments, **options)
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """As any module's. Fused tables are not parameters, so freezing them this way is refused."""
+        if not requires_grad and self._steps_itself:
+            raise RuntimeError(
+                "fused tables are not parameters; freeze one with bags.set_optimizer(table, None), "
+                f"or {_UNFUSE}"
+            )
+        return super().requires_grad_(requires_grad)
 
-    def _kept_from(self, convert: _internals.Convert) -> list[torch.nn.Module]:
-        engine = self.bags
-        kinds = (
-            [engine._contents.settings.output_dtype]
-            if self._tables is None
-            else [t.dtype for t in self.bags.tables]
-        )
-        place = place_of(engine._device)
-        probes = [torch.empty(0, dtype=getattr(torch, dtype_named(k).name), device=place) for k in kinds]
-        if all((p.dtype, p.device) == ((after := convert(p)).dtype, after.device) for p in probes):
-            return []
-        warn(
-            "converting a model neither moves nor casts its tables; give the collection its device and "
-            "output_dtype, and each Table its dtype",
-            UserWarning,
-        )
-        return [] if self._tables is None else list(self._tables.holders.values())
+    def _convert(self, convert: _internals.Convert) -> None:
+        place = torch_device(self.bags._device)
+        dtypes = {self.bags._contents.settings.output_dtype}
+        if self._tables is not None:
+            dtypes |= {str(table.dtype) for table in self.bags.tables}
+        for dtype in sorted(dtypes):
+            probe = convert(torch.zeros(1, dtype=getattr(torch, dtype), device=place))
+            if probe.dtype != getattr(torch, dtype):
+                raise TypeError(
+                    f"the tables and their output cannot be cast from {dtype} to {probe.dtype}; give the "
+                    "collection its output_dtype and each Table its dtype, and cast only the dense layers"
+                )
+        if probe.is_cpu and probe.is_shared() and self._steps_itself:
+            raise RuntimeError(f"share_memory() cannot share fused tables between processes; {_UNFUSE}")
+        if probe.device != place:
+            if self._sharded or probe.device.type not in ("cpu", "cuda"):
+                raise ValueError(
+                    f"these tables cannot move to {probe.device}; give the collection its device, and move "
+                    "only the dense layers"
+                )
+            _state.move_in_place(self.bags, our_device(probe.device))
 
     def _follow(self) -> None:
         if self._tables is not None:
             self._tables.follow()
 
     def _saved(self) -> dict[str, Tensor]:
-        return fused_state(self.bags) if self._tables is None else {}
+        if self._sharded:
+            raise RuntimeError(
+                "a state_dict would hold only this rank's shards; save the tables with bags.save(folder), "
+                "and take the state_dict() of the dense layers"
+            )
+        return _state.saved(self.bags, self._paths(), with_tables=self._tables is None)
 
     def _load(self, entries: dict[str, object], prefix: str, missing: list[str], errors: list[str]) -> None:
-        self._follow()
-        children = {table: f"{prefix}{child}.weight" for table, child in _child_names(self.bags).items()}
-        for table, key in children.items():
-            if key in entries:
-                entries[f"{prefix}{table}.weight"] = entries.pop(key)
-        absent = load_state(self.bags, entries, prefix, errors)
-        if self._tables is None:
-            missing += absent
+        if self._sharded:
             return
+        self._follow()
+        paths = {table: prefix + path for table, path in self._paths().items()}
+        for table, path in paths.items():  # A fused module's checkpoint names each table as it is.
+            for key in ("weight", "encoder"):
+                if f"{path}.{key}" not in entries and f"{prefix}{table}.{key}" in entries:
+                    entries[f"{path}.{key}"] = entries.pop(f"{prefix}{table}.{key}")
+        absent = _state.load(self.bags, entries, prefix, paths, errors)
+        if self._tables is None:
+            missing += [key for key in absent if self._holds(key)]
+            return
+        missing += [key for key in absent if key.endswith(".encoder")]  # The children report their weights.
         for table, parameter in self._tables.parameters().items():
-            if f"{prefix}{table}.weight" not in absent:
+            key = f"{paths[table]}.weight"
+            if key not in absent:
                 torch.autograd.graph.increment_version(parameter)
-                # This leaves its holder nothing to do, even under assign=True.
-                entries[children[table]] = parameter
+                entries[key] = parameter  # This leaves the child nothing to do, even under assign=True.
+
+    def _holds(self, key: str) -> bool:
+        """Whether a fused module's `state_dict()` holds this key of the collection's state."""
+        return True
 
     # Copies. Their parameters are put back on the memory of the copied collection.
 
     def __getstate__(self) -> dict[str, object]:
         self._follow()
-        state = super().__getstate__()
-        del state["_watch"]
-        return {**state, "_tables": self._tables and self._tables.holders}
+        return {**super().__getstate__(), "_tables": self._tables and self._tables.holders}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -174,24 +263,27 @@ class _TableModule(PickledByName, _internals.Module):
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         other = memo[id(self)] = type(self).__new__(type(self))
         state = self.__getstate__()
-        for p in self._tables.parameters().values() if self._tables else ():  # or each is copied twice
-            memo.setdefault(id(p), torch.nn.Parameter(p.new_empty(0), p.requires_grad))
+        if self._tables is not None:  # Empty stand-ins keep each table from being copied twice.
+            for parameter in self._tables.parameters().values():
+                empty = torch.nn.Parameter(parameter.new_empty(0), parameter.requires_grad)
+                memo.setdefault(id(parameter), empty)
         other.__setstate__(copy.deepcopy(state, memo))
         return other
 
 
 class EmbeddingBagModule(_TableModule):
-    """Pooled lookups in an `EmbeddingBagCollection`, or in a quantized one for inference.
+    """Pooled lookups in an `EmbeddingBagCollection`, a sharded one, or a quantized one for inference.
 
-    Fused, the module has no parameters, and its tables take one step of their own optimizers per
-    backward pass. With `fused=False` each table is a parameter over the collection's own memory; a
-    backward pass only adds to its sparse `.grad`, and a `TableOptimizer` takes the step.
+    With `fused=False` each table is a parameter over the collection's own memory. A backward pass only adds
+    to its sparse `.grad`, and a `TableOptimizer` takes the step. With `fused=True` the module has no
+    parameters, and its tables take one step of their own optimizers in each backward pass.
+
+    A sharded collection must be fused. It steps with the mean of the ranks' gradients, as the dense layers
+    do under `DistributedDataParallel`.
     """
 
-    def __init__(
-        self, bags: EmbeddingBagCollection | QuantizedEmbeddingBagCollection, *, fused: bool = True
-    ) -> None:
-        if not isinstance(bags, EmbeddingBagCollection | QuantizedEmbeddingBagCollection):
+    def __init__(self, bags: PooledCollection, *, fused: bool = REQUIRED) -> None:
+        if not isinstance(bags, PooledCollection):
             raise TypeError(f"bags must be a tbe.EmbeddingBagCollection, got {type(bags).__name__}")
         super().__init__(bags, fused)
 
@@ -203,7 +295,33 @@ class EmbeddingBagModule(_TableModule):
         `per_sample_weights`, one for each of `batch.values()`, replaces the batch's own weights.
         With `features`, only those are looked up.
         """
-        return self._look_up(batch, per_sample_weights, features)[1][0]
+        _, (pooled,) = self._look_up(batch, per_sample_weights, features)
+        return pooled
+
+    @torch.compiler.disable
+    def scores(self, batch: Batch, queries: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """One float32 per id: its row, dotted with its sample's query. No row is copied out.
+
+        `queries` has a `(samples, dim)` tensor for each output to score, and the result a flat tensor.
+        The tables and the queries both get gradients. The features must pool by sum.
+        """
+        if not isinstance(queries, Mapping) or not all(isinstance(q, Tensor) for q in queries.values()):
+            raise TypeError("queries must be a dict with a (samples, dim) tensor for each output to score")
+        if self._sharded:
+            raise NotImplementedError("a sharded collection has no scores; look the rows up, one id a bag")
+        self._schema(None).places_of_keys(queries, "queries")
+        found = {}
+        for key, query in queries.items():
+            schema = self._schema([key])
+            (feature,) = schema.features
+            with on_torch_stream(self.bags._device):
+                bags, parameters = self._in_use()
+                ids, _, shared = read_batch(batch, None, [feature])
+                if len(ids.keys()) > 1:
+                    ids = ids.permute([schema.positions(ids._keys)[feature]])
+            scores = Scores(bags, ids, schema, [key], query.detach())
+            (found[key],) = self._run(scores, parameters, [*shared, scores.queries], query)
+        return found
 
     def to_dict(self, output: Tensor, *, features: Iterable[str] | None = None) -> dict[str, Tensor]:
         """The blocks of a pooled output by key, as views. `features` is what the lookup was given."""
@@ -224,15 +342,13 @@ class EmbeddingBagModule(_TableModule):
 class EmbeddingModule(_TableModule):
     """A row for every id, from an `EmbeddingCollection`. `fused` is as in `EmbeddingBagModule`."""
 
-    def __init__(
-        self, sequences: EmbeddingCollection | QuantizedEmbeddingCollection, *, fused: bool = True
-    ) -> None:
-        if not isinstance(sequences, EmbeddingCollection | QuantizedEmbeddingCollection):
+    def __init__(self, sequences: UnpooledCollection, *, fused: bool = REQUIRED) -> None:
+        if not isinstance(sequences, UnpooledCollection):
             raise TypeError(f"sequences must be a tbe.EmbeddingCollection, got {type(sequences).__name__}")
         super().__init__(sequences, fused)
 
     @property
-    def sequences(self) -> AnyCollection:
+    def sequences(self) -> UnpooledCollection:
         """The collection."""
         return self.bags
 
@@ -240,18 +356,18 @@ class EmbeddingModule(_TableModule):
         self, batch: Batch, per_sample_weights: Tensor | None = None, *, features: Iterable[str] | None = None
     ) -> dict[str, Tensor]:
         """An `(ids, dim)` tensor for each feature. The arguments are those of `EmbeddingBagModule`."""
-        return dict(zip(*self._look_up(batch, per_sample_weights, features)))
+        schema, rows = self._look_up(batch, per_sample_weights, features)
+        return dict(zip(schema.keys, rows))
 
 
-_RESERVED = {
-    *(*dir(torch.nn.Module()), *dir(EmbeddingBagModule), *dir(EmbeddingModule)),
-    *("bags", "_fused", "_tables", "_watch"),
-}
+_RESERVED = {*dir(torch.nn.Module()), *dir(EmbeddingBagModule), *dir(EmbeddingModule)}
+_RESERVED |= {"bags", "_fused", "_tables"}
 
 
-def _child_names(bags: AnyCollection) -> dict[str, str]:
+def _child_names(tables: Mapping[str, object]) -> dict[str, str]:
     """PyTorch finds parameters by attribute, so a table called "type" is `type_`, and "a.b" is `a_b`."""
-    tables, names, taken = bags._contents.stores, {}, set(_RESERVED)
+    names = {}
+    taken = set(_RESERVED)
     for table in tables:
         name = table.replace(".", "_")
         while not name or name in taken or (name != table and name in tables):
@@ -262,12 +378,11 @@ def _child_names(bags: AnyCollection) -> dict[str, str]:
 
 
 def tables_in(model: torch.nn.Module) -> list[TableParameters]:
-    """Those of the unfused modules, each once."""
+    """The tables of the unfused modules in `model`, once for each collection."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not its parameters; got {type(model).__name__}")
-    return list(
-        dict.fromkeys(m._tables for m in model.modules() if isinstance(m, _TableModule) and m._tables)
-    )
+    found = [module._tables for module in model.modules() if isinstance(module, _TableModule)]
+    return [tables for tables in dict.fromkeys(found) if tables is not None]
 
 
 def dense_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:

@@ -1,5 +1,7 @@
 """The settings of one of our optimizers, as the entries of a PyTorch parameter group."""
 
+from __future__ import annotations
+
 import copy
 import numbers
 import weakref
@@ -27,17 +29,18 @@ def _entries(rule: Optimizer) -> Group:
 
 def _assign(rule: Optimizer, entries: Group) -> None:
     for name, value in entries.items():
-        Optimizer.__setattr__(rule, name, value)  # checks it, and serves a frozen dataclass too
+        Optimizer.__setattr__(rule, name, value)  # This checks it, and serves a frozen dataclass too.
 
 
 class Link:
     """Keeps a rule and a parameter group alike. A setting may be changed on either."""
 
     # Several groups may drive one rule, and what one of them wrote is no news for the others.
-    _last_writers: "weakref.WeakValueDictionary[int, Link]" = weakref.WeakValueDictionary()
+    _last_writers: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
 
     def __init__(self, rule: Optimizer) -> None:
-        self.rule, self.agreed = rule, _entries(rule)
+        self.rule = rule
+        self.agreed = _entries(rule)  # the settings when the two were last alike
 
     def _wanted(self, group: Group) -> Group:
         if "lr" in group and "lr" not in self.agreed:
@@ -49,12 +52,15 @@ class Link:
         _assign(copy.copy(self.rule), self._wanted(group))
 
     def agree(self, group: Group) -> None:
-        wanted, current = self._wanted(group), _entries(self.rule)
+        """Copy each changed setting to the other side. If both sides have changed it, the group wins."""
+        wanted = self._wanted(group)
+        current = _entries(self.rule)
         written = self._last_writers.get(id(self.rule), self).agreed
         for name, value in current.items():
-            if name not in group or (
-                value != written.get(name) and wanted.get(name) == self.agreed.get(name)
-            ):
+            rule_changed = value != written.get(name)
+            group_changed = wanted.get(name) != self.agreed.get(name)
+            if name not in group or (rule_changed and not group_changed):
                 group[name] = wanted[name] = value
         _assign(self.rule, {name: value for name, value in wanted.items() if value != current.get(name)})
-        self.agreed, self._last_writers[id(self.rule)] = wanted, self
+        self.agreed = wanted
+        self._last_writers[id(self.rule)] = self

@@ -18,6 +18,7 @@ from torch_support import (
     train,
 )
 
+from jagged import IdMap, Vocabulary
 from optim import SGD
 from tbe import EmbeddingBagCollection, Table
 from tbe.torch import EmbeddingBagModule, TableOptimizer, clip_grad_norm_, dense_parameters
@@ -34,6 +35,11 @@ def is_alike_on_both(parameter):
     copies = [torch.empty_like(parameter) for _ in range(2)]
     torch.distributed.all_gather(copies, parameter.detach())
     return torch.equal(*copies)
+
+
+def look_up_under_ddp(encoder):
+    bags = EmbeddingBagCollection([Table("a", ROWS, 16)], encoders={"a": encoder})
+    wrapped(EmbeddingBagModule(bags, fused=False))(bags.encode({"a": ["pear"]}))
 
 
 def run_rank(rank, store):
@@ -60,8 +66,14 @@ def run_rank(rank, store):
     train(model, TableOptimizer(model), [rank, rank + 2])
     assert is_alike_on_both(model.module[0].a.weight)
 
-    with pytest.warns(UserWarning, match="DistributedDataParallel.*fused=False"):
+    with pytest.raises(RuntimeError, match="DistributedDataParallel.*fused=False"):
         wrapped(module())(random_batch(0))
+    words = ["fig", "pear"]
+    look_up_under_ddp(Vocabulary(words))
+    with pytest.raises(ValueError, match="encoders of table 'a' give ids different rows"):
+        look_up_under_ddp(Vocabulary(words[rank:]))
+    with pytest.raises(ValueError, match="IdMap .* table 'a'"):
+        look_up_under_ddp(IdMap(ROWS))
     torch.distributed.destroy_process_group()
 
 

@@ -91,7 +91,7 @@ def test_checkpointed_calls_share_the_step(reentrant):
 
 def test_modules_that_share_a_collection_share_the_step():
     ours = module()
-    other = tbe.torch.EmbeddingBagModule(ours.bags)
+    other = tbe.torch.EmbeddingBagModule(ours.bags, fused=True)
     (ours(random_batch(0)).sum() + other(random_batch(1)).sum()).backward()
     assert ours.bags.step == 1
 
@@ -161,7 +161,10 @@ def test_weights_changed_in_place_are_refused():
 def test_frozen_tables_still_give_weight_gradients():
     rows = np.arange(4.0 * DIM).reshape(4, DIM)
     bags = EmbeddingBagCollection([Table("a", 4, DIM, init=rows, trainable=False)])
-    ours, batch = tbe.torch.EmbeddingBagModule(bags), KeyedJaggedTensor.from_lists({"a": [[3, 1]]})
+    ours, batch = (
+        tbe.torch.EmbeddingBagModule(bags, fused=True),
+        KeyedJaggedTensor.from_lists({"a": [[3, 1]]}),
+    )
     assert not ours(batch).requires_grad
     weights = torch.ones(2, dtype=torch.float64, requires_grad=True)
     ours(batch, weights).sum().backward()
@@ -172,7 +175,7 @@ def test_frozen_tables_still_give_weight_gradients():
 def test_output_and_gradient_are_not_copied(dtype, monkeypatch):
     ours, seen = module(output_dtype=dtype), []
     lookup, update = type(ours.bags).__call__, ours.bags.update
-    monkeypatch.setattr(type(ours.bags), "__call__", lambda *a: seen.append(lookup(*a)) or seen[-1])
+    monkeypatch.setattr(type(ours.bags), "__call__", lambda *a, **k: seen.append(lookup(*a, **k)) or seen[-1])
     monkeypatch.setattr(ours.bags, "update", lambda batch, grad: seen.append(grad) or update(batch, grad))
     pooled = ours(random_batch(0))
     grad = torch.randn_like(pooled)
@@ -240,7 +243,7 @@ def test_a_sparse_gradient_steps_the_tables():
 def test_a_read_only_mapping_is_never_written(tmp_path):
     ours = module()
     ours.bags.save(tmp_path / "bags")
-    mapped = tbe.torch.EmbeddingBagModule(tbe.load(tmp_path / "bags", mmap_mode="r"))
+    mapped = tbe.torch.EmbeddingBagModule(tbe.load(tmp_path / "bags", mmap_mode="r"), fused=True)
     mapped.state_dict()["a.weight"].zero_()
     with pytest.raises(RuntimeError, match="a.weight is read-only"):
         mapped.load_state_dict(module(seed=1).state_dict())
@@ -249,7 +252,7 @@ def test_a_read_only_mapping_is_never_written(tmp_path):
 
 def test_a_quantized_collection_serves():
     ours, batch = module(), random_batch(0)
-    served = tbe.torch.EmbeddingBagModule(tbe.quantize(ours.bags, 8))
+    served = tbe.torch.EmbeddingBagModule(tbe.quantize(ours.bags, 8), fused=False)
     torch.testing.assert_close(served(batch), ours(batch), atol=0.01, rtol=0)
     assert not served(batch).requires_grad
     with pytest.raises(ValueError, match="detach"):
@@ -299,11 +302,13 @@ def test_another_optimizer_starts_afresh_on_loaded_rows(device):
     assert first_step(resumed) == pytest.approx(0.01, rel=1e-3)
 
 
-def test_part_of_a_rules_state_is_not_loaded():
+def test_part_of_a_rules_state_is_refused():
     other, ours = module(optimizer=RMSProp()), module(optimizer=Adam(lr=0.01))
     first_step(other)
-    with pytest.warns(UserWarning, match="only part of the optimizer state"):
+    before = snapshot(ours)
+    with pytest.raises(RuntimeError, match="only part of the optimizer state"):
         ours.load_state_dict(other.state_dict(), strict=False)
+    assert_state(ours, before)
     assert first_step(ours) == pytest.approx(0.01, rel=1e-3)
 
 

@@ -14,6 +14,9 @@ from optim import SGD
 from tbe.torch import (
     EmbeddingModule,
     TableOptimizer,
+    dense_to_jagged,
+    jagged_to_padded_dense,
+    segment_attention,
     segment_dot,
     segment_repeat,
     segment_softmax,
@@ -71,7 +74,7 @@ def test_weights_and_an_output_that_reaches_no_loss(device, fused, features):
 
 def test_a_quantized_collection_serves():
     (ours, _), batch = made(), random_batch(0)
-    served = EmbeddingModule(tbe.quantize(ours.bags, 8))
+    served = EmbeddingModule(tbe.quantize(ours.bags, 8), fused=True)
     torch.testing.assert_close(served(batch), ours(batch), atol=0.01, rtol=0)
     with pytest.raises(TypeError, match="EmbeddingCollection, got EmbeddingBagCollection"):
         EmbeddingModule(tbe.EmbeddingBagCollection(ours.bags.tables))
@@ -109,7 +112,69 @@ def test_half_precision_values_with_float32_weights(dtype):
     assert (values.grad.tolist(), weights.grad.tolist()) == ([[0.5, 1], [2, 4], [2, 4]], [3, 12, 12])
 
 
+def attention_bag_by_bag(q, k, v, lengths, causal, activation):
+    results = []
+    for queries, keys, values in zip(*(x.transpose(0, 1).split(lengths, 1) for x in (q, k, v))):
+        scores = queries @ keys.mT / q.shape[2] ** 0.5
+        hidden = torch.ones_like(scores, dtype=torch.bool).triu(1) & causal
+        if activation == "softmax":
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        else:
+            weights = torch.nn.functional.silu(scores).masked_fill(hidden, 0)
+        results.append(weights @ values)
+    return torch.cat(results, 1).transpose(0, 1)
+
+
+@pytest.mark.parametrize("activation", ["softmax", "silu"])
+@pytest.mark.parametrize(
+    ("dtype", "causal", "tolerance"),
+    [(torch.float32, True, 2e-5), (torch.float64, False, 1e-12), (torch.bfloat16, True, 1e-2)],
+)
+def test_attention_on_slices_of_one_projection(dtype, causal, tolerance, activation):
+    torch.manual_seed(0)
+    lengths = [3, 0, 70, 1, 0]
+    projected = torch.randn(sum(lengths), 3, 2 * 5 + 7).to(dtype).requires_grad_()
+    exact = projected.detach().double().requires_grad_()
+    grad = torch.randn(sum(lengths), 3, 7).to(dtype)
+    offsets = np.cumsum([0, *lengths])
+    found = segment_attention(*projected.split([5, 5, 7], 2), offsets, causal=causal, activation=activation)
+    expected = attention_bag_by_bag(*exact.split([5, 5, 7], 2), lengths, causal, activation)
+    found.backward(grad)
+    expected.backward(grad.double())
+    assert found.dtype == dtype
+    for ours, theirs in [(found, expected), (projected.grad, exact.grad)]:
+        torch.testing.assert_close(ours.double(), theirs, atol=tolerance, rtol=tolerance)
+
+
+@given(
+    st.lists(st.integers(0, 4), min_size=1, max_size=3),
+    st.sampled_from([(), (2,)]),
+    st.sampled_from(["left", "right"]),
+    st.sampled_from([None, 2]),
+)
+def test_padding_and_its_gradients(lengths, tail, side, max_length):
+    torch.manual_seed(0)
+    offsets = torch.tensor([0, *np.cumsum(lengths)])
+    values = torch.randn(sum(lengths), *tail, dtype=torch.float64, requires_grad=True)
+    padded = jagged_to_padded_dense(values, offsets, max_length, -1, side=side)
+    width = max_length or max(lengths)
+    for row, bag in zip(padded, values.split(lengths), strict=True):
+        filler = torch.full((width, *tail), -1.0)
+        expected = (
+            torch.cat([bag, filler])[:width] if side == "right" else torch.cat([filler, bag])[len(bag) :]
+        )
+        assert torch.equal(row, expected)
+    if max_length is None:
+        assert torch.equal(dense_to_jagged(padded, offsets, side=side), values)
+    dense = torch.randn(len(lengths), 3, *tail, dtype=torch.float64, requires_grad=True)
+    gradcheck = torch.autograd.gradcheck
+    assert gradcheck(lambda x: jagged_to_padded_dense(x, offsets, max_length, -1, side=side), values)
+    assert gradcheck(lambda x: dense_to_jagged(x, offsets, side=side), dense)
+
+
 def test_bad_arguments():
+    with pytest.raises(ValueError, match="k must have the shape of q"):
+        segment_attention(torch.ones(3, 1, 2), torch.ones(3, 1, 4), torch.ones(3, 1, 2), [0, 3])
     with pytest.raises(TypeError, match="values must be a tensor"):
         segment_sum(np.ones(3), [0, 3])
     with pytest.raises(ValueError, match="offsets"):

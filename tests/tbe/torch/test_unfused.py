@@ -298,7 +298,7 @@ def test_parameters_follow_resize_and_set_optimizer(device):
     torch.testing.assert_close(parameter.detach(), before)
     ours.bags.set_optimizer("a", None)
     assert not parameter.requires_grad and len(optimizer.param_groups) == 1
-    with pytest.warns(UserWarning, match="'a' is frozen"):
+    with pytest.raises(ValueError, match="'a' is frozen"):
         ours.requires_grad_(True)(random_batch(0))
 
 
@@ -310,14 +310,6 @@ def test_modules_that_share_a_collection_share_its_parameters():
     (model[0](random_batch(0)).sum() + model[1](random_batch(1)).sum()).backward()
     TableOptimizer(model).step()
     assert ours.bags.step == 1
-
-
-def test_converting_the_model_leaves_the_tables():
-    model = torch.nn.Sequential(module(fused=False), torch.nn.Linear(2, 1)).to("cpu").float()
-    with pytest.warns(UserWarning, match="neither moves nor casts"):
-        model.double()
-    assert model[1].weight.dtype == torch.float64
-    assert_shares_memory(model[0])
 
 
 def test_bad_arguments(tmp_path):

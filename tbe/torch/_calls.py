@@ -1,0 +1,95 @@
+"""A call of a module, in terms of the collection: how to run it, and how to differentiate it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from jagged import KeyedJaggedTensor
+from jagged._containers.keyed_tensor import trusted_keyed_tensor
+from jagged.backend.dtypes import Array
+from tbe._calls.gradient import GradientLike
+from tbe._tables.schema import Schema
+from tbe.distributed import ShardedEmbeddingBagCollection
+from tbe.torch._batches import marked_as_current
+from tbe.torch._tensors import array_on, computed
+
+Grads: TypeAlias = Sequence[Tensor | None]  # one for each tensor that a call returned
+
+
+@dataclass(slots=True)
+class Lookup:
+    """A lookup of the outputs of `schema`. It gives one pooled tensor, or else a tensor for each output."""
+
+    bags: Any  # a collection of any kind
+    batch: KeyedJaggedTensor
+    schema: Schema
+    features: list[str] | None  # None for all
+
+    def run(self) -> tuple[Tensor, ...]:
+        outputs = computed(self.bags._device, self._arrays)
+        self.batch = marked_as_current(self.batch, self.schema, self.bags._contents)
+        return outputs
+
+    def _arrays(self) -> list[Array]:
+        found = self.bags(self.batch, features=self.features)
+        return [found.values()] if self.schema.pooled else [rows.values() for rows in found.values()]
+
+    def _gradient(self, grads: Grads) -> GradientLike:
+        """`grads` as the collection takes them. Outputs that reached no loss take no part."""
+        schema = self.schema
+        device = self.bags._device
+        arrays = {key: array_on(device, grad) for key, grad in zip(schema.keys, grads) if grad is not None}
+        if not schema.pooled:
+            return arrays
+        (pooled,) = arrays.values()
+        return pooled if self.features is None else trusted_keyed_tensor(schema.keys, schema.dims, pooled)
+
+    def update_arguments(self, grads: Grads) -> tuple[KeyedJaggedTensor, GradientLike]:
+        """What `update` and `gradients` take."""
+        if isinstance(self.bags, ShardedEmbeddingBagCollection):
+            # The collection sums over the ranks, where DistributedDataParallel takes the mean.
+            grads = [grad.float() / self.bags._ranks.size for grad in grads if grad is not None]
+        return self.batch, self._gradient(grads)
+
+    def input_gradient(self, grads: Grads) -> Array:
+        """The gradient of the per-sample weights."""
+        bags = self.bags
+        differentiate = bags.sample_weight_gradients if self.schema.pooled else bags._weight_gradients
+        return bags._device.call(differentiate, self.batch, self._gradient(grads))
+
+    def steps_taken(self) -> list[int]:
+        """How often each table that the call reads has been stepped."""
+        steps_by_table = self.bags._contents.steps_by_table
+        return [steps_by_table[output.table.name] for output in self.schema.outputs]
+
+
+@dataclass(slots=True)
+class Scores(Lookup):
+    """The scores of one output, for a batch of its feature alone.
+
+    An id's score is `dot(row, query)`. So the row's gradient is the query, and the query's gradient is the
+    row, each times the score's gradient. Those are an update and a lookup with weights, which copy no rows.
+    """
+
+    queries: Tensor
+
+    def _queries(self) -> dict[str, Array]:
+        return {self.schema.keys[0]: array_on(self.bags._device, self.queries)}
+
+    def _arrays(self) -> list[Array]:
+        return list(self.bags.scores(self.batch, self._queries()).values())
+
+    def _weighted_by(self, grads: Grads) -> KeyedJaggedTensor:
+        batch = self.batch.to(self.bags._device)
+        return batch.with_weights(array_on(batch._device, grads[0]))
+
+    def update_arguments(self, grads: Grads) -> tuple[KeyedJaggedTensor, GradientLike]:
+        return self._weighted_by(grads), self._queries()
+
+    def input_gradient(self, grads: Grads) -> Array:
+        """The gradient of the queries."""
+        return self.bags(self._weighted_by(grads), features=self.features).values()
