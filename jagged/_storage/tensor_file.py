@@ -146,8 +146,8 @@ class TensorFile:
             raise ValueError(f"it holds something else: its metadata does not name {format_name!r}")
         if self.metadata.get("version") not in [str(known) for known in range(1, version + 1)]:
             raise ValueError(
-                f"it has format version {self.metadata.get('version')}, and this jagged-tbe reads up to "
-                f"version {version}; upgrade it"
+                f"it has format version {self.metadata.get('version')}, and this code reads up to "
+                f"version {version}; upgrade jagged-tbe"
             )
         self.version = int(self.metadata["version"])
         self.entries = checked_entries(records, self.metadata, first, self._status.st_size)

@@ -25,7 +25,7 @@ _PART = "part"
 _LAYOUT = "layout"
 
 
-def _take_apart(value: object, label: str, parts: list[Array]) -> object:
+def _take_apart(value: Any, label: str, parts: list[Array]) -> object:
     """Append the arrays of `value` to `parts`, and return JSON in which each is its place there."""
     if isinstance(value, State):
         for name in value:

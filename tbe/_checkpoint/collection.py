@@ -85,6 +85,6 @@ def read(
         )
 
 
-def read_user_arrays(path: FilePath) -> dict[str, Any]:
+def load_arrays(path: FilePath) -> dict[str, Any]:
     with open_tensors(path, _FORMAT, _VERSION) as file:
         return read_arrays(file)

@@ -169,7 +169,7 @@ def restore(record: Record) -> Contents:
 def to_json(contents: Contents) -> tuple[Record, dict[str, Array]]:
     """What `describe` gives, as JSON; and the tensors that are no table's: the encoders' and the user's."""
     record = describe(contents)
-    tensors = dict(contents.arrays)
+    tensors: dict[str, Any] = dict(contents.arrays)
     encoders = []
     for place, encoder in enumerate(record["encoders"]):
         description, own = encoder_tensors(encoder)

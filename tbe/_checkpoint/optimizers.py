@@ -109,7 +109,7 @@ def checked_classes(optimizers: Any) -> list[type[Optimizer]]:
 def _find_class(name: str, origin: str, classes: Sequence[type[Optimizer]], shared_name: bool) -> Any:
     if origin == "optim":
         if name not in _BUILT_IN:
-            raise ValueError(f"it uses the optimizer {name!r}, which this jagged-tbe does not have")
+            raise ValueError(f"it uses the optimizer {name!r}, which `optim` does not have")
         return _BUILT_IN[name]
     # A class may have moved since, say from a notebook to a module. Its origin only breaks ties.
     found = [cls for cls in classes if cls.__name__ == name]

@@ -9,8 +9,7 @@ from typing import Any, Literal, TypeAlias
 from jagged._storage.files import FilePath
 from jagged.backend.devices import CPU, get_device
 from optim import Optimizer
-from tbe._checkpoint.collection import read, read_user_arrays
-from tbe._checkpoint.folder import load_whole
+from tbe._checkpoint import collection, folder
 from tbe._checkpoint.optimizers import checked_classes
 from tbe._collections.quantized import QuantizedEmbeddingBagCollection, QuantizedEmbeddingCollection
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
@@ -57,9 +56,9 @@ def load(
     if os.path.isdir(path):
         if mmap_mode is not None:
             raise ValueError(f"{path} is a folder of shards, which cannot be mapped; load it and save a file")
-        contents = load_whole(path, home, classes)
+        contents = folder.load_whole(path, home, classes)
     else:
-        contents = read(path, home, mmap_mode, classes)
+        contents = collection.read(path, home, mmap_mode, classes)
     if next(iter(contents.stores.values())).packed is None:
         return (EmbeddingBagCollection if contents.pooled else EmbeddingCollection)._around(contents, home)
     cls = QuantizedEmbeddingBagCollection if contents.pooled else QuantizedEmbeddingCollection
@@ -67,8 +66,8 @@ def load(
 
 
 def load_arrays(path: FilePath) -> dict[str, Any]:
-    """The `arrays` that were given to `save`, on the host and verified. No table is read.
+    """The `arrays` of a saved file or sharded folder, on the host and verified. No table is read.
 
     A `JaggedTensor` or an optimizer's `State` comes back as one, and all else as NumPy arrays.
     """
-    return read_user_arrays(path)
+    return folder.load_arrays(path) if os.path.isdir(path) else collection.load_arrays(path)
