@@ -13,7 +13,8 @@ from jagged._arguments import ArrayLike, DeviceLike, as_keys, as_numbers, checke
 from jagged._columns.messages import brief, look_up
 from jagged._containers import html
 from jagged._containers.printing import abridged
-from jagged._containers.state import Stateful, derived
+from jagged._containers.pytree import register_with_jax, to_jax
+from jagged._containers.state import State, Stateful, derived
 from jagged.backend.devices import (
     CPU,
     Device,
@@ -35,7 +36,7 @@ class KeyedTensor(Stateful):
     With another `key_dim` the blocks lie along that axis, and the array has one to three axes.
 
     It works with `np.asarray` on the host, and with DLPack wherever its array does; NumPy refuses to
-    export bfloat16.
+    export bfloat16. Once JAX is imported it is a pytree, so `jax.grad` and `jax.jit` take and return it.
 
     >>> pooled = KeyedTensor(["user", "item"], [1, 2], [[1, 2, 3], [4, 5, 6]])
     >>> pooled["item"]
@@ -49,6 +50,7 @@ class KeyedTensor(Stateful):
     def __init__(
         self, keys: Iterable[str], length_per_key: Iterable[int], values: ArrayLike, key_dim: int = 1
     ) -> None:
+        register_with_jax(KeyedTensor)
         self._keys = as_keys(keys)
         self._length_per_key = tuple(checked_integer(n, "each of length_per_key") for n in length_per_key)
         self._values, self._key_dim = _with_axis(values, "values", key_dim)
@@ -73,6 +75,10 @@ class KeyedTensor(Stateful):
             raise ValueError(f"blocks are joined along key_dim, which is {key_dim}, but cat_dim is {cat_dim}")
         blocks = [_with_axis(tensor, "each tensor", key_dim)[0] for tensor in tensors]
         return cls(keys, [block.shape[key_dim] for block in blocks], _side_by_side(blocks, key_dim), key_dim)
+
+    def _restore(self, state: State) -> None:
+        register_with_jax(KeyedTensor)
+        super()._restore(state)
 
     @derived
     def _blocks(self) -> dict[str, tuple[slice, ...]]:
@@ -156,6 +162,9 @@ class KeyedTensor(Stateful):
             raise TypeError("this KeyedTensor is on cuda; bring it to NumPy with .to('cpu')")
         return np.array(self._values, dtype, copy=copy)
 
+    def __jax_array__(self) -> Array:
+        return to_jax(self._values)
+
     @follows_data
     def __dlpack__(self, **options: Any) -> object:
         return self._values.__dlpack__(**options)
@@ -188,6 +197,7 @@ def trusted_keyed_tensor(
     keys: tuple[str, ...], dims: tuple[int, ...], values: Array, device: Device | None = None
 ) -> KeyedTensor:
     """A tensor made with no checks and no copies."""
+    register_with_jax(KeyedTensor)
     tensor = KeyedTensor.__new__(KeyedTensor)
     tensor._keys = keys
     tensor._length_per_key = dims
@@ -211,4 +221,7 @@ def _side_by_side(blocks: list[Array], axis: int) -> Array:
         raise ValueError(
             f"the tensors must have the same number of samples, but beside key_dim they have {sorted(rest)}"
         )
+    for block in blocks:
+        if device is CPU and not isinstance(block, np.ndarray):  # NumPy cannot join what JAX is tracing.
+            return block.__array_namespace__().concatenate(blocks, axis=axis)
     return device.xp.concatenate(blocks, axis=axis)

@@ -1,9 +1,11 @@
 """`pytest --cuda=compile`: prove the CUDA kernels without a GPU or a driver.
 
 Each launch is compiled to an sm_90 cubin, for the argument types that the host code really passes,
-and checked; then it is simulated, so that the test goes on. Needs the extra `cuda13`.
+and checked; then it is simulated, so that the test goes on. Needs numba-cuda.
+`COMPUTE_CAPABILITY=75` in the environment compiles for sm_75, a T4, instead.
 """
 
+import os
 import re
 import types
 from typing import NamedTuple
@@ -13,6 +15,8 @@ import numba
 from jagged.backend import devices
 from jagged.backend.compiler import interpreter, numba_internals
 from jagged.backend.runtime.simulator import SIMULATOR
+
+CAPABILITY = divmod(int(os.environ.get("COMPUTE_CAPABILITY", "90")), 10)
 
 
 class Compiled(NamedTuple):
@@ -31,7 +35,7 @@ _compiled = {}
 def _assemble(name, ptx):
     from cuda.bindings import nvjitlink
 
-    linker = nvjitlink.create(2, ["-arch=sm_90", "-verbose"])
+    linker = nvjitlink.create(2, ["-arch=sm_{}{}".format(*CAPABILITY), "-verbose"])
     nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), name)
     nvjitlink.complete(linker)
     assert nvjitlink.get_linked_cubin_size(linker) > 0
@@ -50,7 +54,7 @@ def _compile(kernel, items, lanes, arguments):
     signature = (numba.typeof(items), numba.typeof(arguments))
     key = (kernel, lanes, signature)
     if key not in _compiled:
-        ptx, _ = numba.cuda.compile_ptx(kernel.on_cuda(lanes), signature, cc=(9, 0))
+        ptx, _ = numba.cuda.compile_ptx(kernel.on_cuda(lanes), signature, cc=CAPABILITY)
         _compiled[key] = _assemble(kernel.body.__name__, ptx)
     ptx = _compiled[key].ptx
     # Bucketizing multiplies by a float64 reciprocal, in place of dividing 64-bit integers.
@@ -73,5 +77,6 @@ def install():
                 FakeCUDAKernel(kernel.on_cuda(lanes), False)[1, min(items, 2) * lanes](items, arguments)
 
     # Compiling a device function asks for the current GPU, only to learn its architecture.
-    dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=(9, 0))
-    SIMULATOR.simulate, devices.SIMULATED = compile_and_simulate, True
+    dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=CAPABILITY)
+    SIMULATOR.simulate = compile_and_simulate
+    devices.SIMULATED = True

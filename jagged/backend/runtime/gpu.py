@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jagged.backend.compiler.numba_internals import import_cuda_compiler
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import ItemKernel
 from jagged.backend.runtime.cpu import CPU
+from jagged.backend.runtime.cuda_stack import compiler_versions
+from jagged.backend.runtime.cuda_stack import import_cupy as import_cupy
 from jagged.backend.runtime.device import NON_BLOCKING, Device, Launch, Result, count, no_launch, packed
 from jagged.backend.runtime.launcher import Launcher
 from jagged.backend.runtime.memory import format_bytes
@@ -27,23 +28,6 @@ if TYPE_CHECKING:
 STAGING_BYTES = 64 << 20  # a larger array goes in pieces: pinning a whole table would double its memory
 _PIECES_IN_FLIGHT = 4
 _MOST_HELD = 64  # calls and uploads; a host that ran further ahead would only fill the memory
-_INSTALL = (
-    "device='cuda' needs an NVIDIA GPU, CuPy and numba-cuda: install jagged-tbe with the extra "
-    "'cuda12' or 'cuda13' (pip install '.[cuda13]'), or set NUMBA_ENABLE_CUDASIM=1 to simulate one"
-)
-
-
-@functools.cache
-def import_cupy() -> ModuleType:
-    try:
-        import cupy
-
-        import_cuda_compiler()
-    except ImportError as error:
-        raise RuntimeError(f"{_INSTALL} ({error})") from error
-    if not cupy.cuda.is_available():
-        raise RuntimeError(f"{_INSTALL} (CuPy found no GPU)")
-    return cupy
 
 
 class _ThreadState(threading.local):
@@ -86,21 +70,30 @@ class Gpu(Device):
         if ordinal >= (present := self._runtime.getDeviceCount()):
             raise ValueError(f"there is no {self.label}: this process sees {present} GPU(s)")
         functions = {name: functools.partial(self.call, getattr(cupy, name)) for name in NON_BLOCKING}
+        functions["argsort"] = functools.partial(self.call, self._checked_sort, cupy.argsort)
         self.xp = SimpleNamespace(**functions)
-        driver, toolkit = self._runtime.driverGetVersion(), self._runtime.runtimeGetVersion()
-        versions = import_cuda_compiler().__version__, driver, toolkit
-        self._launcher = Launcher(ordinal, repr((cupy.cuda.Device(ordinal).compute_capability, versions)))
+        self._sort_hides_errors = cupy.__version__.startswith(("13.", "14.0."))
+        target = (
+            cupy.cuda.Device(ordinal).compute_capability,
+            self._runtime.driverGetVersion(),
+            self._runtime.runtimeGetVersion(),
+            compiler_versions(),
+        )
+        self._launcher = Launcher(ordinal, repr(target))
         self._several_streams = False  # whether any but the default one has been used
         self._held: collections.deque[tuple[Event, object]] = collections.deque()
 
     def call(self, function: Callable[..., Result], /, *arguments: object, **options: object) -> Result:
         if _thread.gpu is self:
             return function(*arguments, **options)
-        outer, previous = (_thread.gpu, _thread.used), self._runtime.getDevice()
+        outer_gpu = _thread.gpu
+        outer_used = _thread.used
+        previous = self._runtime.getDevice()
         try:
             self._runtime.setDevice(self._ordinal)  # even if it is the same: a new thread has no context yet
             used: list[object] = [arguments, options]
-            _thread.gpu, _thread.used = self, used
+            _thread.gpu = self
+            _thread.used = used
             stream = self._cupy.cuda.get_current_stream()
             if stream.ptr:  # The default stream cannot be captured.
                 if stream.is_capturing():
@@ -118,7 +111,8 @@ class Gpu(Device):
                 if self._several_streams:
                     self.hold(used)
         finally:
-            _thread.gpu, _thread.used = outer
+            _thread.gpu = outer_gpu
+            _thread.used = outer_used
             if previous != self._ordinal:
                 self._runtime.setDevice(previous)
 
@@ -131,12 +125,16 @@ class Gpu(Device):
         return event
 
     def _let_go(self) -> None:
-        with contextlib.suppress(IndexError):  # nothing is left
-            while len(self._held) > _MOST_HELD:
-                (oldest := self._held.popleft())[0].synchronize()
-            while (oldest := self._held.popleft())[0].done:
-                pass
-            self._held.appendleft(oldest)
+        """Drop what finished work was holding, and wait for the oldest work if too much is held."""
+        with contextlib.suppress(IndexError):  # Nothing is left.
+            while True:
+                # Taking the entry out first keeps two threads from judging one and dropping another.
+                event, things = self._held.popleft()
+                if len(self._held) >= _MOST_HELD:
+                    event.synchronize()
+                elif not event.done:
+                    self._held.appendleft((event, things))
+                    return
 
     def ordering(self) -> _Ordering:
         return self.call(_Ordering, self._cupy.cuda)
@@ -151,6 +149,34 @@ class Gpu(Device):
             return array
         return self.call(self._cupy.asarray, array, dtype, order="C")
 
+    def sort(self, array: "CupyArray") -> None:
+        """Sort in place, along the last axis."""
+        self.call(self._checked_sort, type(array).sort, array)
+
+    def _checked_sort(self, sort: Callable[["CupyArray"], Result], array: "CupyArray") -> Result:
+        """Before 14.1, CuPy ignores a failure to allocate a sort's scratch space, and sorts wrongly."""
+        if not self._sort_hides_errors:
+            return sort(array)
+        allocate = self._cupy.cuda.get_allocator()
+        failures = []
+
+        def allocate_or_note(size: int) -> object:
+            try:
+                return allocate(size)
+            except MemoryError as error:
+                failures.append(error)
+                raise
+
+        with self._cupy.cuda.using_allocator(allocate_or_note):
+            result = sort(array)
+        if failures:
+            toolkit = self._runtime.runtimeGetVersion() // 1000
+            raise MemoryError(
+                f"the GPU has no room to sort {array.size:,} keys; use a smaller batch. CuPy 14.1 stops such "
+                f'a sort before it starts: pip install "cupy-cuda{toolkit}x>=14.1,<14.3"'
+            ) from failures[0]
+        return result
+
     def _pinned(self, size: int) -> np.ndarray:
         return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
 
@@ -158,7 +184,8 @@ class Gpu(Device):
         """Start the copy. Nobody else has `staging`, and it is not let go before the copy ends."""
         target.data.copy_from_host_async(CPU.address(staging), staging.nbytes)
         count("uploads")
-        self._held.append((event := self._event_now(), staging))
+        event = self._event_now()
+        self._held.append((event, staging))
         return event
 
     def put(self, array: np.ndarray) -> Array:
@@ -215,6 +242,5 @@ class Gpu(Device):
         if self._several_streams:
             _thread.used.append(arguments)
         count("launches")
-        return self._launcher.prepare(
-            kernel, items, arguments, lanes, self._cupy.cuda.get_current_stream().ptr
-        )
+        stream = self._cupy.cuda.get_current_stream()
+        return self._launcher.prepare(kernel, items, arguments, lanes, stream.ptr)

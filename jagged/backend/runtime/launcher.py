@@ -19,6 +19,7 @@ import numpy as np
 from jagged.backend.compiler.cache import DiskCache, fingerprint
 from jagged.backend.compiler.numba_internals import Cubin, array_parameters, compile_cubin, describe_type
 from jagged.backend.kernels import ItemKernel
+from jagged.backend.runtime.cuda_stack import explain_link_errors
 from jagged.backend.runtime.device import Launch
 
 _BLOCK = 128
@@ -94,7 +95,7 @@ class _LoadedKernel:
         if packed != [(kind[0] == "f", int(kind[1:])) for kind in cubin.parameters]:
             raise RuntimeError(
                 f"this numba-cuda compiled {cubin.name} to take {cubin.parameters}, but it would be given "
-                f"{codes}; install numba-cuda 0.30"
+                f'{codes}; pip install "numba-cuda>=0.30.4,<0.31"'
             )
         self.module = _checked(driver.cuModuleLoadData(cubin.code))
         function = _checked(driver.cuModuleGetFunction(self.module, cubin.name.encode()))
@@ -134,7 +135,8 @@ class Launcher:
         target = repr((self._target, *map(describe_type, kinds)))
         if (content := cache.load(target)) is not None:
             return Cubin(*pickle.loads(content))
-        cubin = compile_cubin(function, kinds, self._ordinal)
+        with explain_link_errors():
+            cubin = compile_cubin(function, kinds, self._ordinal)
         cache.save(target, pickle.dumps(tuple(cubin)))
         return cubin
 
@@ -144,7 +146,8 @@ class Launcher:
         parameters: list[object] = [items]
         kinds: list[object] = [kernel, lanes]
         _flatten(arguments, parameters, kinds)
-        loaded = self._loaded.get(key := tuple(kinds))
+        key = tuple(kinds)
+        loaded = self._loaded.get(key)
         if loaded is None:
             cubin = self._cubin(kernel.on_cuda(lanes), kernel.body.__name__, (int(items), arguments))
             loaded = self._loaded[key] = _LoadedKernel(cubin, [*_codes((int(items), arguments))])

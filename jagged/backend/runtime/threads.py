@@ -18,6 +18,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from jagged.backend.compiler.numba_internals import entry_point
 from jagged.backend.kernels import cpu_kernel
+from jagged.backend.runtime.cores import default_threads
 from jagged.backend.runtime.signals import signals_held
 
 # A kernel and its arguments. It is called as kernel(thread, threads, *arguments).
@@ -27,22 +28,14 @@ Call = tuple[Callable[..., object], tuple[object, ...]]
 BYTES_PER_THREAD = 1 << 20
 _PATIENCE = 200e-6  # seconds; a chunk takes less, unless its thread has lost its core
 _current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
-
-
-def _default_threads() -> int:
-    setting = os.environ.get("NUMBA_NUM_THREADS", "")
-    if setting.isdigit() and int(setting) > 0:
-        return int(setting)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-_limit = _default_threads()
+_limit: int | None = None  # until it is set or first needed
 
 
 def get_num_threads() -> int:
     """The most threads that one CPU call uses."""
+    global _limit
+    if _limit is None:
+        _limit = default_threads()
     return _limit
 
 
@@ -60,7 +53,7 @@ def threads_for(work: int) -> int:
     if worthwhile < 2:
         return 1
     # Wake-ups are serial, so past a few threads the best count grows with the work's square root.
-    return min(_limit, worthwhile, int(4 * worthwhile**0.5))
+    return min(get_num_threads(), worthwhile, int(4 * worthwhile**0.5))
 
 
 class DirectKernel:

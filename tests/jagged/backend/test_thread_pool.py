@@ -1,3 +1,4 @@
+import os
 import threading
 
 import numpy as np
@@ -7,6 +8,7 @@ from support import run_python
 import jagged
 from jagged.backend.devices import CPU
 from jagged.backend.kernels import item_kernel
+from jagged.backend.runtime import cores
 from jagged.backend.runtime import threads as pool
 
 
@@ -51,3 +53,34 @@ def test_the_thread_count_is_checked(threads):
 
 def test_the_environment_sets_the_default_thread_count():
     assert run_python("import jagged; print(jagged.get_num_threads())", NUMBA_NUM_THREADS="5").stdout == "5\n"
+
+
+@pytest.mark.parametrize(
+    ("launcher", "own", "quota", "environment", "expected"),
+    [
+        (16, 16, 16, {}, 16),
+        (16, 4, 16, {}, 4),
+        (16, 16, 3, {}, 3),
+        (16, 16, 3, {"NUMBA_NUM_THREADS": "5", "MPI_LOCALNRANKS": "4"}, 5),
+        (16, 16, 16, {"MPI_LOCALNRANKS": "4"}, 4),
+        (16, 16, 16, {"MPI_LOCALNRANKS": "32"}, 1),
+        (16, 16, 16, {"MPI_LOCALNRANKS": "many"}, 16),
+        (16, 16, 6, {"LOCAL_WORLD_SIZE": "2"}, 3),  # the ranks share the quota
+        (16, 4, 16, {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 4),  # each rank is bound to its own cores
+        (16, 8, 16, {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 4),  # two ranks are bound to each socket
+    ],
+)
+def test_the_default_is_a_share_of_the_cores(monkeypatch, launcher, own, quota, environment, expected):
+    monkeypatch.setattr(pytest.importorskip("joblib"), "cpu_count", lambda: min(own, quota))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launcher if pid else own), raising=False)
+    monkeypatch.setattr(os, "environ", environment)
+    assert cores.default_threads() == expected
+
+
+def test_the_default_is_found_when_first_needed_even_at_exit():
+    code = """
+        import atexit, sys, jagged
+        assert "joblib" not in sys.modules
+        atexit.register(lambda: print(jagged.get_num_threads() > 0))
+    """
+    assert run_python(code).stdout == "True\n"
