@@ -90,10 +90,10 @@ def test_arrays_sent_together_keep_their_values(device):
 
 @pytest.mark.parametrize("error", ["AttributeError", "ImportError"])
 def test_a_numba_cuda_that_cannot_be_imported_says_what_to_run(tmp_path, error):
-    (tmp_path / "cupy.py").write_text("")
     (tmp_path / "numba_cuda.py").write_text(f"raise {error}('made for another Numba')")
     code = f"""
         import sys, jagged
+        sys.modules["cupy"] = sys  # any module will do
         sys.path.insert(0, {str(tmp_path)!r})
         jagged.KeyedTensor(["x"], [1], [[1]]).to("cuda")
     """
