@@ -83,7 +83,9 @@ OBJECTS = {
     "unpooled": lambda: trained(tbe.EmbeddingCollection),
     "quantized_pooled": lambda: tbe.quantize(trained(tbe.EmbeddingBagCollection), {"a": 8, "b": 4, "c": 2}),
     "quantized_unpooled": lambda: tbe.quantize(trained(tbe.EmbeddingCollection), 4),
-    "sharding_plan": lambda: tbe.distributed.plan_sharding(tables(), 2, sharding={"b": "row"}),
+    "sharding_plan": lambda: tbe.distributed.plan_sharding(
+        tables(), 2, sharding={"b": "row"}, optimizer=optim.SGD()
+    ),
     "torch_module": lambda: tbe.torch.EmbeddingBagModule(trained(tbe.EmbeddingBagCollection), fused=True),
 }
 
