@@ -20,7 +20,7 @@ from tbe._collections.quantized import QuantizedEmbeddingBagCollection, Quantize
 from tbe._collections.trainable import EmbeddingBagCollection, EmbeddingCollection
 from tbe._tables.table import Table
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "EmbeddingBagCollection",
