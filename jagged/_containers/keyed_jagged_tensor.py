@@ -754,9 +754,6 @@ def trusted_batch(
     return KeyedJaggedTensor._trusted(tuple(keys), tuple(strides), arrays)
 
 
-expanded_size = KeyedJaggedTensor._expanded_size
-
-
 def _as_key_positions(indices: Any, count: int) -> list[int]:
     if type(indices) is not list or set(map(type, indices)) != {int}:
         indices = to_host(as_integers(indices, "indices")).tolist()

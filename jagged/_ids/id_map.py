@@ -18,6 +18,7 @@ from jagged._ids.raw import Ids, RawIds, join, on_host, read_flat, require_kind,
 from jagged._ids.stored import SAMPLE, ZEROS, Read, Tensors, id_tensors, require_sound, restore_index, vector
 from jagged._ids.suspect import warn_if_suspect
 from jagged._ids.waiting import Waiting, fingerprints, ring_size
+from jagged._storage.mapping import verify_source
 from jagged.backend.devices import device_of, follows_data
 from jagged.backend.dtypes import Array
 from jagged.backend.runtime.memory import require_memory
@@ -183,11 +184,13 @@ class IdMap(Encoder):
         """The index, with room for every row. One that came from a file is checked and copied."""
         if isinstance(self._index, GrowingIndex):
             return self._index
+        verify_source(self._index.slots)
         require_sound(self._index.ids)
         ids = self._index.ids if self._used else like[:0]
         return GrowingIndex.holding(ids, self._num_rows - 1, np.arange(1, self._used + 1))
 
     def _describe(self) -> tuple[Description, Tensors]:
+        verify_source(self._index.slots)
         with ADMITTING:
             description: Description = {
                 "num_rows": self._num_rows,

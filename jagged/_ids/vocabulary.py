@@ -12,6 +12,7 @@ from jagged._ids.index import Index, count_copies
 from jagged._ids.raw import Ids, RawIds, join, on_host, read_ids, read_only, require_kind, take
 from jagged._ids.stored import ZEROS, Read, Tensors, id_tensors, restore_index, vector
 from jagged._ids.suspect import warn_if_suspect
+from jagged._storage.mapping import verify_source
 from jagged.backend.devices import follows_data
 from jagged.pickling import vocabulary_state
 
@@ -77,6 +78,7 @@ class Vocabulary(Encoder):
         >>> Vocabulary(["fig"]).extend(["lime", "pear", "pear", "fig"])(["fig", "pear", "lime"])
         array([1, 2, 3])
         """
+        verify_source(self._index.slots)
         min_count = checked_integer(min_count, "min_count", 1)
         values = _all_ids(ids)
         require_kind(self._index.ids, values, "the vocabulary", storing=True)
@@ -122,6 +124,7 @@ class Vocabulary(Encoder):
         return self._index.find_short(packed, count)
 
     def _describe(self) -> tuple[Description, Tensors]:
+        verify_source(self._index.slots)
         kind, tensors = id_tensors(self._index.ids)
         tensors["slots"] = self._index.slots
         if self._counts is not None:

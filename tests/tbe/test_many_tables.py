@@ -59,7 +59,7 @@ def test_changing_one_table_takes_no_work_for_the_others(call, argument):
         return work_of(lambda: getattr(bags, call)(names[0], argument))
 
     work(2)
-    assert (work(80) <= work(10) + 20).all()
+    assert (work(80) <= 1.05 * work(10)).all()
 
 
 def test_a_feature_that_every_table_reads_is_scored_among_their_own():

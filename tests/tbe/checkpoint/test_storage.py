@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import pickle
 import sys
 import threading
 import tracemalloc
@@ -14,6 +15,7 @@ from support import run_python
 from table_support import SMALL, keyed, pooled, small_bags, snapshot
 
 import tbe
+from jagged import IdMap, Vocabulary
 from optim import SGD, Adam
 from tbe import EmbeddingBagCollection, Table
 
@@ -187,3 +189,19 @@ def test_a_mapped_file_costs_only_the_rows_in_use(mmap_mode, path):
         assert int(peak) * 1024 < {path.stat().st_size} / 5, peak
         """
     )
+
+
+@pytest.mark.parametrize("kind", ["vocabulary", "map"])
+def test_an_encoder_taken_out_of_a_damaged_mapped_file_is_not_copied(kind, tmp_path):
+    words = [f"word{i}" for i in range(500)]
+    encoder = Vocabulary(words) if kind == "vocabulary" else IdMap(600)
+    if kind == "map":
+        encoder.admit(words)
+    path = tmp_path / "model"
+    tbe.EmbeddingBagCollection([tbe.Table("t", len(encoder), 2)], encoders={"t": encoder}).save(path)
+    path.write_bytes(path.read_bytes().replace(b"word333", b"ward333"))
+    mapped = tbe.load(path, mmap_mode="r").encoder("t")
+    grow = mapped.extend if kind == "vocabulary" else mapped.admit
+    for call in (lambda: pickle.dumps(mapped), lambda: mapped.save(tmp_path / "copy"), lambda: grow(["new"])):
+        with pytest.raises(ValueError, match="checksum"):
+            call()

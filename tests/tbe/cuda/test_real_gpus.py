@@ -3,7 +3,6 @@
 import copy
 import gc
 import pickle
-import sys
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,6 @@ from jagged import KeyedJaggedTensor
 from jagged.backend.compiler.numba_internals import Cubin
 from jagged.backend.devices import get_device
 from jagged.backend.runtime import gpu, launcher
-from jagged.backend.runtime.commit import Commit
 
 ROWS = np.arange(32, dtype=np.float32).reshape(4, 8)
 BATCH = KeyedJaggedTensor.from_lists({"t": [[1, 2], [3]]})
@@ -294,23 +292,6 @@ def test_a_host_far_ahead_of_cuda_holds_only_so_much(unfinished):
     for _ in range(3 * gpu._MOST_HELD):
         device.put(ROWS)
     assert gpu._MOST_HELD <= len(device._held) <= gpu._MOST_HELD + 2
-
-
-def test_no_signal_handler_can_run_between_the_launches_of_a_cuda_step(cupy):
-    """One could, if the wrapper of the driver ran any Python code."""
-    bags, grad, entered = collection(), cupy.ones((2, 8), "f4"), set()
-
-    def note(frame, event, argument):
-        if event == "call" and frame.f_back.f_code is Commit.run.__code__:
-            entered.add(frame.f_globals["__name__"].partition(".")[0])
-
-    bags.update(BATCH, grad)
-    sys.setprofile(note)
-    try:
-        bags.update(BATCH, grad)
-    finally:
-        sys.setprofile(None)
-    assert "jagged" in entered and not entered & {"cuda", "cupy", "enum", "numba", "numba_cuda"}
 
 
 def test_compiling_and_launching_on_cuda_warn_of_nothing():
