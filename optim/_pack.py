@@ -103,7 +103,7 @@ class Pack:
     def prepare(self, t: int, numbers: Numbers, gradients: Array) -> list[Launch]:
         """Compile a step. `gradients` lie end to end, in float32."""
         address = self.device.address(gradients)
-        launches = []
+        launches: list[Launch] = []
         for kernel, lanes, places, tables in self._calls:
             arguments = (kernel, len(places), places, tables, address, t, numbers)
             if self._is_compiled:  # Preparing again would take as long as the kernel does.

@@ -61,12 +61,21 @@ def test_a_loss_runs_as_plain_numpy(case):
         assert case.ours()({key: rows[key][i] for key in rows}, *values) == pytest.approx(expected, abs=1e-4)
 
 
-def test_rows_of_any_dims_share_a_kernel(device):
-    def loss(f, rows):
-        scale = f.mean(rows["wide"] * rows["wide"]) + f.norm(rows["odd"])
-        return sum(f.mean(f.tanh(row * scale - f.mean(row)) ** 2) for row in rows.values())
+def many_dims(f, rows):
+    scale = f.mean(rows["wide"] * rows["wide"]) + f.norm(rows["odd"])
+    return sum(f.mean(f.tanh(row * scale - f.mean(row)) ** 2) for row in rows.values())
 
-    check(device, loss, random_rows({"one": 1, "odd": 37, "wide": 1100, "even": 8}, 2))
+
+def test_rows_of_any_dims_share_a_kernel(device):
+    rows = random_rows({"one": 1, "odd": 37, "wide": 1100, "even": 8}, 2)
+    losses, gradients = differentiate(device, partial(many_dims, rowmath), rows)
+    if device == "cpu":
+        expected_losses, expected = autograd(many_dims, rows, [])
+    else:  # So this also runs where there is a GPU but no PyTorch.
+        expected_losses, expected = differentiate("cpu", partial(many_dims, rowmath), rows)
+    np.testing.assert_allclose(losses, expected_losses, rtol=1e-5)
+    for key in rows:
+        np.testing.assert_allclose(gradients[key], expected[key], rtol=1e-4, atol=1e-7)
 
 
 # Each is smooth, or has its kinks where random numbers do not land, and keeps its operands moderate.
