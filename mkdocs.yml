@@ -1,5 +1,6 @@
 site_name: jagged-tbe
 strict: true
+exclude_docs: "*.py"
 use_directory_urls: false  # so that site/index.html opens with no server
 validation:
   anchors: warn
@@ -16,7 +17,7 @@ theme:
       scheme: slate
       toggle: {icon: material/weather-sunny, name: Light theme}
 
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences, pycon]
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
 
 plugins:
   - search
@@ -26,6 +27,7 @@ plugins:
           paths: [.]
           options:
             allow_inspection: false
+            extensions: [docs/reference/examples.py]
             docstring_style: null
             filters: ["!^_", "^__(call|getitem)__$"]
             inherited_members: true
