@@ -18,10 +18,8 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from numba.extending import register_jitable
-
 from jagged.backend.compiler.cache import DiskCache, fingerprint
-from jagged.backend.compiler.numba_internals import KERNEL_OPTIONS, cached_njit
+from jagged.backend.compiler.numba_internals import cached_njit, register_helper
 from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.dtypes import Array
 
@@ -37,7 +35,8 @@ def inline(function: Function) -> Function:
     if "<locals>" in function.__qualname__:
         # Numba names symbols after functions; cached variants of one closure must not collide.
         function.__qualname__ = f"{function.__name__}_{fingerprint(function)}"
-    return register_jitable(forceinline=True, **KERNEL_OPTIONS)(function)
+    register_helper(function)
+    return function
 
 
 def cpu_kernel(function: Function, name: str | None = None) -> Function:

@@ -1,5 +1,6 @@
 """Every use of Numba and numba-cuda that their manuals do not promise. A new Numba breaks only this file."""
 
+import functools
 import os
 import pickle
 import re
@@ -12,20 +13,30 @@ from typing import NamedTuple, NoReturn, Protocol
 import numba
 import numpy as np
 import numpy.ma  # Numba imports it at a first call, and a fork in mid-import would hang the child
+from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, compiler
 from numba.core.base import BaseContext
 from numba.core.caching import NullCache
-from numba.core.codegen import get_host_cpu_features
+from numba.core.codegen import JITCodeLibrary, get_host_cpu_features
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
 from numba.core.dispatcher import Dispatcher
 from numba.core.imputils import lower_builtin
+from numba.core.registry import cpu_target
+from numba.core.typed_passes import NopythonRewrites
 from numba.core.typing.templates import AbstractTemplate, Signature, infer_global
+from numba.core.untyped_passes import InlineClosureLikes
+from numba.extending import register_jitable
 from numba.misc.appdirs import user_cache_dir
 
-for_range, declare_function, memcpy = cgutils.for_range, cgutils.get_or_insert_function, cgutils.raw_memcpy
+from jagged.backend.compiler.waiting import compiling
+
+for_range = cgutils.for_range
+declare_function = cgutils.get_or_insert_function
+memcpy = cgutils.raw_memcpy
 
 # Whoever holds it makes a fork wait: a child would inherit a lock that nobody releases.
 COMPILER_LOCK: AbstractContextManager[bool] = global_compiler_lock._lock
@@ -82,6 +93,97 @@ def emit_calls_of(function: Callable[..., object], returns: types.Type, emit: Ca
     lower_builtin(function, types.VarArg(types.Any))(lower)
 
 
+class _KernelLibrary(JITCodeLibrary):
+    """A kernel's IR, which LLVM optimizes once.
+
+    Numba would first optimize each function alone, and then run more passes to remove reference counts.
+    """
+
+    def add_ir_module(self, module: ir.Module) -> None:
+        if module.name == "wrapper":  # It only unpacks the arguments, but has more IR than most kernels.
+            (wrapper,) = [function for function in module.functions if not function.is_declaration]
+            wrapper.attributes.add("noinline")
+            wrapper.attributes.add("optnone")
+        super().add_ir_module(module)
+
+    def _optimize_functions(self, module: llvm.ModuleRef) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        if hasattr(self._codegen, "_mpm_full"):  # before Numba 0.62
+            self._codegen._mpm_full.run(self._final_module)
+        else:
+            passes, builder = self._codegen._module_pass_manager()
+            passes.run(self._final_module, builder)
+
+
+class _HelperLibrary(_KernelLibrary):
+    """IR that is only linked into kernels. Numba would optimize it, and make machine code of it too."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _HelperCompiler(compiler.Compiler):
+    """Numba's compiler without its passes for closures and array expressions, which kernels never have."""
+
+    library_class: type[_KernelLibrary] = _HelperLibrary
+
+    def define_pipelines(self) -> list[PassManager]:
+        self.state.library = self.library_class(
+            self.state.targetctx.codegen(), self.state.func_id.func_qualname
+        )
+        self.state.library.enable_object_caching()
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        needless = (InlineClosureLikes, NopythonRewrites)
+        pipeline.passes[:] = [entry for entry in pipeline.passes if entry[0] not in needless]
+        pipeline.finalize()
+        return [pipeline]
+
+
+class _KernelCompiler(_HelperCompiler):
+    library_class = _KernelLibrary
+
+    def compile_extra(self, function: Callable[..., object]) -> CompileResult:
+        with compiling():
+            return super().compile_extra(function)
+
+
+@functools.cache
+def _compile_helper(function: Callable[..., object], kinds: tuple[types.Type, ...]) -> CompileResult:
+    flags = compiler.Flags()
+    flags.nrt = KERNEL_OPTIONS["_nrt"]
+    flags.error_model = KERNEL_OPTIONS["error_model"]
+    flags.forceinline = True
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    contexts = (cpu_target.typing_context, cpu_target.target_context)
+    return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, pipeline_class=_HelperCompiler)
+
+
+def register_helper(function: Callable[..., object]) -> None:
+    """Let compiled code call `function`. For the CPU it is turned into IR once for each set of types."""
+    register_jitable(forceinline=True, **KERNEL_OPTIONS)(function)  # for CUDA
+
+    class Typing(AbstractTemplate):
+        key = function
+        metadata = {"target": "cpu"}  # noqa: RUF012
+
+        def generic(self, arguments: Sequence[types.Type], keywords: object) -> Signature | None:
+            # Numba's general way, above, takes calls with keywords.
+            return None if keywords else _compile_helper(function, tuple(arguments)).signature
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, call: Signature, values: ir.Value) -> ir.Value:
+        helper = _compile_helper(function, call.args)
+        context.add_linking_libs([helper.library])
+        return context.call_internal(builder, helper.fndesc, call, values)
+
+    infer_global(function, types.Function(Typing))
+    lower_builtin(function, types.VarArg(types.Any))(lower)
+
+
 def describe_type(kind: types.Type) -> str:
     """Text that differs whenever compiled code would. Numba's own leaves out the names of fields."""
     if isinstance(kind, types.BaseTuple):
@@ -124,7 +226,9 @@ def _refuse_without_jit(*arguments: object) -> NoReturn:
 def cached_njit(function: Callable[..., object], shelf: Shelf) -> Dispatcher:
     if numba.config.DISABLE_JIT:
         return _refuse_without_jit
-    kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, **KERNEL_OPTIONS)(function)
+    kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, pipeline_class=_KernelCompiler, **KERNEL_OPTIONS)(
+        function
+    )
     kernel._cache = _ShelfCache(shelf)
     return kernel
 
@@ -157,7 +261,7 @@ def compile_cubin(function: Callable[..., None], kinds: tuple[types.Type, ...], 
     """`function`, as a `@cuda.jit` kernel for that GPU."""
     from numba import cuda
 
-    with COMPILER_LOCK, cuda.gpus[ordinal]:
+    with COMPILER_LOCK, compiling(), cuda.gpus[ordinal]:
         kernel = cuda.jit(function).compile(kinds)
         library, name = kernel.library, kernel.entry_name
         (declared,) = re.findall(rf"\.entry {re.escape(name)}\((.*?)\)", library.get_asm_str(), re.DOTALL)
