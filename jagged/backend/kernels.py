@@ -29,14 +29,23 @@ WARP = 32
 _CHUNKS_PER_THREAD = 16  # so that a thread that falls behind can be helped
 
 
-def inline(function: Function) -> Function:
-    """Let kernels of either device call `function`. It stays callable from Python."""
+def _helper(function: Function, inlined: bool) -> Function:
     vars(function)["is_kernel_code"] = True
     if "<locals>" in function.__qualname__:
         # Numba names symbols after functions; cached variants of one closure must not collide.
         function.__qualname__ = f"{function.__name__}_{fingerprint(function)}"
-    register_helper(function)
+    register_helper(function, inlined)
     return function
+
+
+def inline(function: Function) -> Function:
+    """Let kernels of either device call `function`, which is copied into them. Python can still call it."""
+    return _helper(function, inlined=True)
+
+
+def subroutine(function: Function) -> Function:
+    """As `inline`, but kernels really call it. That leaves all the registers to a long loop inside it."""
+    return _helper(function, inlined=False)
 
 
 def cpu_kernel(function: Function, name: str | None = None) -> Function:

@@ -12,11 +12,13 @@ import numpy as np
 from jagged import KeyedJaggedTensor
 from jagged.backend import rows
 from jagged.backend.compiler.primitives import atomic_add
-from jagged.backend.devices import Device, move, to_host
+from jagged.backend.devices import CPU, Device, move, to_host
 from jagged.backend.dtypes import FLOAT32, INT64, MAX_BATCH, Array
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel, item_kernel
 from jagged.backend.rows import RowShape
+from jagged.backend.runtime import threads
+from jagged.backend.runtime.threads import DirectKernel
 from tbe._tables.fields import BAGS, FIRST_BAG, START, STRIDE, KernelBatch
 from tbe._tables.plan import Layout, Plan
 
@@ -29,17 +31,67 @@ def _count_uses(item: int, lane: int, lanes: int, stored_bags: Array, uses: Arra
         atomic_add(uses, stored_bags[item], 1)
 
 
+@DirectKernel
+def _count_uses_on_cpu(
+    thread: int, threads: int, inverse: Array, first_bags: Array, stored_bags: Array, uses: Array
+) -> None:
+    """One thread does all that `count_uses` does elsewhere, since each call of NumPy would take as long."""
+    keys, samples = inverse.shape
+    for key in range(keys):
+        for sample in range(samples):
+            bag = first_bags[key] + inverse[key, sample]
+            stored_bags[key * samples + sample] = bag
+            if 0 <= bag < len(uses):
+                uses[bag] += 1
+
+
 def count_uses(device: Device, batch: KeyedJaggedTensor) -> tuple[Array, Array]:
     """The stored bag of each sample, key by key; and the number of samples that use each stored bag."""
     inverse = batch._inverse
     assert inverse is not None
     if inverse.size > MAX_BATCH:
         raise ValueError(f"the batch has {inverse.size} bags once expanded; the limit is {MAX_BATCH}")
-    first_bags = batch._device.put(np.array([0, *itertools.accumulate(batch._strides[:-1])], INT64))
-    stored_bags = move((inverse + first_bags[:, None]).reshape(-1), device)
+    first_bags = np.array([0, *itertools.accumulate(batch._strides[:-1])], INT64)
     uses = device.xp.zeros(sum(batch._strides), INT64)
-    device.launch(_count_uses, len(stored_bags), stored_bags, uses)
+    if device is CPU:
+        inverse = CPU.contiguous(inverse)
+        stored_bags = np.empty(inverse.size, INT64)
+        variant = (inverse.dtype, inverse.flags.writeable)
+        threads.run([_count_uses_on_cpu.call(variant, inverse, first_bags, stored_bags, uses)], 1)
+    else:
+        stored_bags = move((inverse + batch._device.put(first_bags)[:, None]).reshape(-1), device)
+        device.launch(_count_uses, len(stored_bags), stored_bags, uses)
     return stored_bags, uses
+
+
+@DirectKernel
+def _order_on_cpu(
+    thread: int, threads: int, stored_bags: Array, uses: Array, order: Array, ends: Array
+) -> None:
+    """A counting sort, on one thread."""
+    total = 0
+    for bag in range(len(uses)):
+        ends[bag] = total
+        total += uses[bag]
+    for user, bag in enumerate(stored_bags):
+        if 0 <= bag < len(uses):
+            order[ends[bag]] = user
+            ends[bag] += 1
+
+
+def _users_by_bag(device: Device, batch: KernelBatch) -> tuple[Array, Array]:
+    """List the users of each stored bag in turn, in the batch's order. Also returns where each bag's end.
+
+    A user is a position in `stored_bags`, and is held in the low 32 bits.
+    """
+    if device is CPU:
+        order = np.empty_like(batch.stored_bags)
+        ends = np.empty_like(batch.uses)
+        threads.run([_order_on_cpu.call(None, batch.stored_bags, batch.uses, order, ends)], 1)
+        return order, ends
+    order = (batch.stored_bags << 32) + device.xp.arange(len(batch.stored_bags), dtype=INT64)
+    order.sort()  # This sorts by stored bag, then by sample, several times as fast as a stable argsort.
+    return order, device.xp.cumsum(batch.uses)
 
 
 def repeats_bags(batch: KeyedJaggedTensor, key: int) -> bool:
@@ -136,9 +188,7 @@ def sum_over_samples(
     """Clamp the samples' gradients, which have that layout, and sum them in float32 for each stored bag."""
     device = plan.device
     out = device.rows((batch.size,), FLOAT32)
-    order = (batch.stored_bags << 32) + device.xp.arange(len(batch.stored_bags), dtype=INT64)
-    order.sort()  # This sorts by stored bag, then by sample, several times as fast as a stable argsort.
-    runs = order, device.xp.cumsum(batch.uses), batch.uses
+    order, ends = _users_by_bag(device, batch)
     for group in plan.lookups:
         part = slice(group.features.start, group.features.stop)
         kernel = _sum_kernel(
@@ -147,7 +197,9 @@ def sum_over_samples(
         features = batch.features[part], layout.features[part]
         arguments = (
             *features,
-            *runs,
+            order,
+            ends,
+            batch.uses,
             device.address(gradient),
             np.float32(max_gradient or 0),
             device.address(out),

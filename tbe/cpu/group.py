@@ -4,8 +4,8 @@ The thread owns the whole batch, and takes its tables in turn. `linearize` check
 each with the position of its gradient. `sort_pairs` then brings the pairs of each row together in a run,
 still in the batch's order. `split.py` divides the same work among several threads.
 
-`@DirectKernel` stands for `@njit(nogil=True)`, and `@inline` for a function that kernels call. Indices are
-cast to `uint64` in inner loops, which spares them Numba's test for a negative index.
+`@DirectKernel` stands for `@njit(nogil=True)`, and `@inline` and `@subroutine` for functions that it calls.
+Indices are cast to `uint64` in inner loops, which spares them Numba's test for a negative index.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from numba import uint64
 
 from jagged.backend.copies import copy_bytes, prefetch_byte
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import inline
+from jagged.backend.kernels import inline, subroutine
 from jagged.backend.runtime.threads import DirectKernel
 from tbe._tables.fields import (
     BAD_OFFSETS,
@@ -40,6 +40,8 @@ from tbe._tables.plan import Plan
 
 WIDEST_DIGIT = 12  # bits; the counts of a wider one would not stay in the first cache
 _NARROWEST_DIGIT = 4
+_MOST_PASSES = 6  # enough for 64 bits
+STARTS_SHAPE = (_MOST_PASSES, 1 << WIDEST_DIGIT)
 _ONE = np.float32(1)
 
 # A part is a stretch of sorted pairs, all of one table. No row has pairs in two parts.
@@ -60,7 +62,7 @@ class Runs(NamedTuple):
     first_parts: Array  # of each table, and then the number of parts
 
 
-@inline
+@subroutine
 def linearize(
     batch: KernelBatch, runs: Runs, f: int, first_sample: int, end_sample: int, place: int, end: int
 ) -> int:
@@ -114,29 +116,51 @@ def _note_scales(
             place += 1
 
 
+@subroutine
+def find_starts(
+    pairs: Array, out: Array, size: int, low_bit: int, width: int, passes: int, starts: Array
+) -> None:
+    """Cut the bits from `low_bit` up into digits of `width` bits, one for each pass of the sort.
+
+    `starts[p, digit]` becomes the place where pass `p` must put the first pair that has that digit.
+    """
+    mask = (1 << width) - 1
+    for p in range(passes):
+        # Counting every digit before any pair moves is quicker, since equal digits are not yet neighbours.
+        counts = starts[p]
+        shift = low_bit + p * width
+        for digit in range(mask + 1):
+            counts[uint64(digit)] = 0
+        for i in range(0, size - 3, 4):  # Take four at a time, as in `move_by_digit`.
+            prefetch_byte(out, i)  # The hardware cannot foresee the scattered stores to come.
+            a = pairs[uint64(i)]
+            b = pairs[uint64(i + 1)]
+            c = pairs[uint64(i + 2)]
+            d = pairs[uint64(i + 3)]
+            counts[uint64(a >> shift & mask)] += 1
+            counts[uint64(b >> shift & mask)] += 1
+            counts[uint64(c >> shift & mask)] += 1
+            counts[uint64(d >> shift & mask)] += 1
+        for i in range(size - size % 4, size):
+            counts[uint64(pairs[uint64(i)] >> shift & mask)] += 1
+        total = 0
+        for digit in range(mask + 1):
+            count = counts[uint64(digit)]
+            counts[uint64(digit)] = total
+            total += count
+
+
 @inline
-def _take_place(counts: Array, digit: int) -> int:
-    place = counts[uint64(digit)]
-    counts[uint64(digit)] = place + 1
+def _take_place(places: Array, digit: int) -> int:
+    place = places[uint64(digit)]
+    places[uint64(digit)] = place + 1
     return place
 
 
-@inline
-def sort_by_digit(pairs: Array, out: Array, size: int, low_bit: int, bits: int, counts: Array) -> None:
-    """A stable counting sort by `bits` bits, from `low_bit` up. `counts` then says where each digit ends."""
-    mask = (1 << bits) - 1
-    for digit in range(mask + 1):
-        counts[uint64(digit)] = 0
-    for i in range(size):
-        prefetch_byte(out, i)  # The hardware cannot foresee the scattered stores below.
-        counts[uint64(pairs[uint64(i)] >> low_bit & mask)] += 1
-
-    start = 0
-    for digit in range(mask + 1):
-        count = counts[uint64(digit)]
-        counts[uint64(digit)] = start
-        start += count
-
+@subroutine
+def move_by_digit(pairs: Array, out: Array, size: int, low_bit: int, width: int, places: Array) -> None:
+    """One pass of the sort. `places` says where each digit starts in `out`, and afterwards where it ends."""
+    mask = (1 << width) - 1
     # Many machines hold each load back until the address of every earlier store is known. There, finding
     # four places before storing at any of them halves the time.
     for i in range(0, size - 3, 4):
@@ -144,16 +168,16 @@ def sort_by_digit(pairs: Array, out: Array, size: int, low_bit: int, bits: int, 
         b = pairs[uint64(i + 1)]
         c = pairs[uint64(i + 2)]
         d = pairs[uint64(i + 3)]
-        place_a = _take_place(counts, a >> low_bit & mask)
-        place_b = _take_place(counts, b >> low_bit & mask)
-        place_c = _take_place(counts, c >> low_bit & mask)
-        place_d = _take_place(counts, d >> low_bit & mask)
+        place_a = _take_place(places, a >> low_bit & mask)
+        place_b = _take_place(places, b >> low_bit & mask)
+        place_c = _take_place(places, c >> low_bit & mask)
+        place_d = _take_place(places, d >> low_bit & mask)
         out[place_a] = a
         out[place_b] = b
         out[place_c] = c
         out[place_d] = d
     for i in range(size - size % 4, size):
-        out[_take_place(counts, pairs[uint64(i)] >> low_bit & mask)] = pairs[uint64(i)]
+        out[_take_place(places, pairs[uint64(i)] >> low_bit & mask)] = pairs[uint64(i)]
 
 
 @inline
@@ -169,19 +193,19 @@ def digit_width(size: int, bits: int) -> int:
     """How many bits at a time to sort `size` pairs by, if they are to be sorted by `bits` in all."""
     # Few pairs get narrow digits, or else clearing the counts would cost more than the sort.
     widest = max(_NARROWEST_DIGIT, min(bit_length(size), WIDEST_DIGIT))
-    passes = max(1, (bits + widest - 1) // widest)
-    return (bits + passes - 1) // passes
+    passes = max(1, min((bits + widest - 1) // widest, _MOST_PASSES))
+    return max(1, (bits + passes - 1) // passes)
 
 
 @inline
-def sort_pairs(pairs: Array, spare: Array, size: int, low_bit: int, bits: int, counts: Array) -> None:
+def sort_pairs(pairs: Array, spare: Array, size: int, low_bit: int, bits: int, starts: Array) -> None:
     """Sort in place by `bits` bits, from `low_bit` up, one digit at a time and the lowest first."""
     width = digit_width(size, bits)
-    passes = 0
-    while passes * width < bits:
-        sort_by_digit(pairs, spare, size, low_bit + passes * width, width, counts)
+    passes = (bits + width - 1) // width
+    find_starts(pairs, spare, size, low_bit, width, passes, starts)
+    for p in range(passes):
+        move_by_digit(pairs, spare, size, low_bit + p * width, width, starts[p])
         pairs, spare = spare, pairs
-        passes += 1
     if passes % 2:  # The sorted pairs are in the caller's spare array, so bring them back.
         copy_bytes(spare, 0, pairs, 0, 8 * size)
 
@@ -194,7 +218,7 @@ def _sort_tables(
     first_features: Array,
     runs: Runs,
     spare: Array,
-    counts: Array,
+    starts: Array,
 ) -> None:
     begin = 0
     for table in range(len(runs.parts)):
@@ -204,7 +228,7 @@ def _sort_tables(
         feature = batch.features[first_features[table]]
         if not feature[TRAINED]:  # The ids of a frozen table are only checked.
             end = begin
-        sort_pairs(runs.pairs[begin:], spare, end - begin, runs.shift, bit_length(feature[ROWS] - 1), counts)
+        sort_pairs(runs.pairs[begin:], spare, end - begin, runs.shift, bit_length(feature[ROWS] - 1), starts)
         part = runs.parts[table]
         part.table = table
         part.begin = begin
@@ -233,8 +257,8 @@ def new_runs(plan: Plan, batch: KernelBatch, room: int, num_parts: int, spares: 
 def sort_tables(plan: Plan, batch: KernelBatch, room: int) -> Runs:
     """Check every id, and sort. The batch gives at most `room` pairs."""
     runs, block = new_runs(plan, batch, room, len(plan.stores), spares=1)
-    counts = np.empty(1 << WIDEST_DIGIT, np.uint32)
+    starts = np.empty(STARTS_SHAPE, np.uint32)
     variant = (batch.ids.dtype, batch.offsets.dtype)
-    kernel, arguments = _sort_tables.call(variant, batch, plan.first_features, runs, block[0], counts)
+    kernel, arguments = _sort_tables.call(variant, batch, plan.first_features, runs, block[0], starts)
     kernel(0, 1, *arguments)
     return runs

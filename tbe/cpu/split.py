@@ -32,13 +32,15 @@ from jagged.backend.runtime.threads import DirectKernel
 from tbe._tables.fields import BAGS, FIRST_BAG, ROWS, TRAINED, KernelBatch
 from tbe._tables.plan import Plan
 from tbe.cpu.group import (
+    STARTS_SHAPE,
     WIDEST_DIGIT,
     Runs,
     bit_length,
     digit_width,
+    find_starts,
     linearize,
+    move_by_digit,
     new_runs,
-    sort_by_digit,
     sort_pairs,
 )
 
@@ -65,7 +67,7 @@ class Scratch(NamedTuple):
     by_digit: Array  # the pairs after round 1
     digit_ends: Array  # a row for each chunk of a split table: where each digit's pairs end in it
     spare: Array
-    counts: Array  # a row for each thread
+    starts: Array  # for each thread's `sort_pairs`
     claims: Array  # for each of the two rounds, a counter for each chunk
 
 
@@ -157,10 +159,12 @@ def _first_round(thread: int, threads: int, batch: KernelBatch, runs: Runs, scra
         pairs = runs.pairs[chunk.begin :]
         size = end - chunk.begin
         if chunk.digit_ends == _WHOLE_TABLE:
-            sort_pairs(pairs, spare, size, runs.shift, chunk.row_bits, scratch.counts[thread])
+            sort_pairs(pairs, spare, size, runs.shift, chunk.row_bits, scratch.starts[thread])
         else:
-            ends = scratch.digit_ends[chunk.digit_ends]
-            sort_by_digit(pairs, scratch.by_digit[chunk.begin :], size, runs.shift, chunk.digit_bits, ends)
+            out = scratch.by_digit[chunk.begin :]
+            places = scratch.digit_ends[chunk.digit_ends :]
+            find_starts(pairs, out, size, runs.shift, chunk.digit_bits, 1, places)
+            move_by_digit(pairs, out, size, runs.shift, chunk.digit_bits, places[0])
 
 
 @inline
@@ -213,9 +217,9 @@ def _second_round(thread: int, threads: int, runs: Runs, scratch: Scratch) -> No
         part.end = part.begin + size
 
         sorted_bits = scratch.chunks[p].digit_bits
-        other_bits = scratch.chunks[p].row_bits - sorted_bits
+        other_bits = max(scratch.chunks[p].row_bits - sorted_bits, 0)
         spare = scratch.spare[part.begin :]
-        sort_pairs(pairs, spare, size, runs.shift + sorted_bits, other_bits, scratch.counts[thread])
+        sort_pairs(pairs, spare, size, runs.shift + sorted_bits, other_bits, scratch.starts[thread])
 
 
 def sort_chunks(plan: Plan, batch: KernelBatch, first_ids: Array, num_threads: int) -> Runs:
@@ -228,7 +232,7 @@ def sort_chunks(plan: Plan, batch: KernelBatch, first_ids: Array, num_threads: i
         by_digit=block[0],
         digit_ends=np.empty((2 * wanted, 1 << WIDEST_DIGIT), np.uint32),
         spare=block[1],
-        counts=np.empty((num_threads, 1 << WIDEST_DIGIT), np.uint32),
+        starts=np.empty((num_threads, *STARTS_SHAPE), np.uint32),
         claims=np.zeros((2, most_chunks), np.int64),
     )
     variant = (batch.ids.dtype, batch.offsets.dtype)

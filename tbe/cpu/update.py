@@ -50,22 +50,8 @@ def _row(runs: Runs, i: int) -> int:
     return runs.pairs[uint64(i)] >> runs.shift
 
 
-@inline
-def _gradient_element(runs: Runs, i: int) -> int:
-    """Where the gradient of pair `i` begins."""
-    source = runs.pairs[uint64(i)] & ((1 << runs.shift) - 1)
-    return runs.elements[uint64(source)] if len(runs.scales) else source
-
-
-@inline
-def _scale(runs: Runs, i: int) -> np.float32:
-    """What multiplies the gradient of pair `i`."""
-    source = runs.pairs[uint64(i)] & ((1 << runs.shift) - 1)
-    return runs.scales[uint64(source)] if len(runs.scales) else _ONE
-
-
 @functools.cache
-def _kernel(kind: StepKind) -> DirectKernel:
+def _kernel(kind: StepKind, scaled: bool) -> DirectKernel:
     spec, gradients, clamped = kind
     dim = spec.shape.dim
     itemsize = gradients.itemsize
@@ -82,12 +68,19 @@ def _kernel(kind: StepKind) -> DirectKernel:
     def sum_run(total: Row, runs: Runs, i: int, end: int, step: Step, table: Array) -> int:
         """Add up the run that starts at pair `i`, and prefetch what later pairs need. Returns its end."""
         row = _row(runs, i)
+        source_mask = (1 << runs.shift) - 1
         while i < end and _row(runs, i) == row:
             later = min(i + ahead, end - 1)
+            element = runs.pairs[uint64(i)] & source_mask
+            later_element = runs.pairs[uint64(later)] & source_mask
+            scale = _ONE
+            if scaled:
+                scale = runs.scales[uint64(element)]
+                element = runs.elements[uint64(element)]
+                later_element = runs.elements[uint64(later_element)]
             prefetch_row_and_state(table, _row(runs, later))
-            prefetch_gradient(step.gradient + _gradient_element(runs, later) * itemsize)
-            gradient = step.gradient + _gradient_element(runs, i) * itemsize
-            add_gradient(total, gradient, _scale(runs, i), step.max_gradient)
+            prefetch_gradient(step.gradient + later_element * itemsize)
+            add_gradient(total, step.gradient + element * itemsize, scale, step.max_gradient)
             i += 1
         return i
 
@@ -120,12 +113,13 @@ def compile_step_runs(
 ) -> Launch:
     """Compile the kernels that sum each row's run and step the row. Calling the result runs them."""
     claims = np.zeros(len(runs.parts), np.int64)
+    scaled = len(runs.scales) > 0
     calls = []
     for kind, step in steps:
         # Hashing a rule is slow, so each group of tables remembers the kernel that it last used.
-        last_kind, kernel = plan.cache.get(step.first, (None, None))
+        last_kind, kernel = plan.cache.get((step.first, scaled), (None, None))
         if last_kind != kind:
-            kernel = _kernel(kind)
-            plan.cache[step.first] = (kind, kernel)
+            kernel = _kernel(kind, scaled)
+            plan.cache[step.first, scaled] = (kind, kernel)
         calls.append(kernel.call(len(step.numbers), claims, runs, step))
     return functools.partial(threads.run, calls, threads.threads_for(2 * len(runs.pairs) * plan.row_bytes))

@@ -100,10 +100,17 @@ class _KernelLibrary(JITCodeLibrary):
     """
 
     def add_ir_module(self, module: ir.Module) -> None:
-        if module.name == "wrapper":  # It only unpacks the arguments, but has more IR than most kernels.
-            (wrapper,) = [function for function in module.functions if not function.is_declaration]
-            wrapper.attributes.add("noinline")
-            wrapper.attributes.add("optnone")
+        for function in module.functions:
+            if (
+                not function.is_declaration
+                and function.linkage == ""
+                and "alwaysinline" not in function.attributes
+            ):
+                function.attributes.add("noinline")
+                if (
+                    module.name == "wrapper"
+                ):  # It only unpacks the arguments, but has more IR than many kernels.
+                    function.attributes.add("optnone")
         super().add_ir_module(module)
 
     def _optimize_functions(self, module: llvm.ModuleRef) -> None:
@@ -153,19 +160,21 @@ class _KernelCompiler(_HelperCompiler):
 
 
 @functools.cache
-def _compile_helper(function: Callable[..., object], kinds: tuple[types.Type, ...]) -> CompileResult:
+def _compile_helper(
+    function: Callable[..., object], inlined: bool, kinds: tuple[types.Type, ...]
+) -> CompileResult:
     flags = compiler.Flags()
     flags.nrt = KERNEL_OPTIONS["_nrt"]
     flags.error_model = KERNEL_OPTIONS["error_model"]
-    flags.forceinline = True
+    flags.forceinline = inlined
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     contexts = (cpu_target.typing_context, cpu_target.target_context)
     return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, pipeline_class=_HelperCompiler)
 
 
-def register_helper(function: Callable[..., object]) -> None:
+def register_helper(function: Callable[..., object], inlined: bool) -> None:
     """Let compiled code call `function`. For the CPU it is turned into IR once for each set of types."""
-    register_jitable(forceinline=True, **KERNEL_OPTIONS)(function)  # for CUDA
+    register_jitable(forceinline=inlined, **KERNEL_OPTIONS)(function)  # for CUDA
 
     class Typing(AbstractTemplate):
         key = function
@@ -173,10 +182,10 @@ def register_helper(function: Callable[..., object]) -> None:
 
         def generic(self, arguments: Sequence[types.Type], keywords: object) -> Signature | None:
             # Numba's general way, above, takes calls with keywords.
-            return None if keywords else _compile_helper(function, tuple(arguments)).signature
+            return None if keywords else _compile_helper(function, inlined, tuple(arguments)).signature
 
     def lower(context: BaseContext, builder: ir.IRBuilder, call: Signature, values: ir.Value) -> ir.Value:
-        helper = _compile_helper(function, call.args)
+        helper = _compile_helper(function, inlined, call.args)
         context.add_linking_libs([helper.library])
         return context.call_internal(builder, helper.fndesc, call, values)
 

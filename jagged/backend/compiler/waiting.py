@@ -8,9 +8,7 @@ import time
 from collections.abc import Iterator
 
 _PATIENCE = 2.0  # seconds
-_NOTICE = (
-    "jagged-tbe is compiling kernels for this machine. They are cached on disk, so later runs start quickly."
-)
+_NOTICE = "jagged-tbe is compiling kernels for this machine. They are cached, so later runs start quickly."
 
 # The compiler's lock guards these. A first call compiles several short kernels, so their times add up.
 _waited = 0.0

@@ -96,7 +96,7 @@ def test_scratch_does_not_grow_with_the_threads(threads):
         grouped(bags, batch)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < 30 * 2**20
+        assert peak < 36 * 2**20
 
 
 def mixed_tables():
