@@ -1,5 +1,6 @@
-"""The six workloads on the CPU, beside FBGEMM and PyTorch."""
+"""The workloads on the CPU, beside FBGEMM and PyTorch."""
 
+import functools
 import statistics
 import sys
 from pathlib import Path
@@ -15,7 +16,12 @@ from optim import SGD, RowwiseAdagrad
 
 ROOT = Path(__file__).parent.parent
 LR = 1e-3
-OPTIMIZERS = {"SGD": (SGD, "EXACT_SGD"), "row-wise Adagrad": (RowwiseAdagrad, "EXACT_ROWWISE_ADAGRAD")}
+# Ours, FBGEMM's, and PyTorch's dense one. PyTorch has no row-wise Adagrad, so its plain one stands in.
+OPTIMIZERS = {
+    "SGD": (SGD, "EXACT_SGD", torch.optim.SGD),
+    "row-wise Adagrad": (RowwiseAdagrad, "EXACT_ROWWISE_ADAGRAD", torch.optim.Adagrad),
+}
+DENSE_UP_TO = 10_000  # rows; a dense optimizer steps them all, so it cannot compete on larger tables
 INDEX_DTYPES = (torch.int32, torch.int64)  # FBGEMM is timed with both
 
 
@@ -26,11 +32,12 @@ def against_fastest(times: dict[str, float]) -> tuple[float, float, str]:
 
 def lookup(workload: Workload, batches: list) -> tuple[tuple[float, float, str], float]:
     """The race, and the seconds that a bare gather of the same rows takes."""
-    bags, inputs = workload.collection(), workload.jagged(batches)
-    tables = [bags.weights(key) for key in workload.keys]
+    collection = workload.collection()
+    inputs = workload.jagged(batches)
+    tables = [collection.weights(key) for key in workload.keys]
     module = peers.fbgemm(workload, tables, "EXACT_SGD", LR)
     contenders = {
-        "ours": lambda b: bags(inputs[b]).values(),
+        "ours": lambda b: collection(inputs[b]).values(),
         "PyTorch": peers.torch_lookup(
             [torch.from_numpy(t) for t in tables], peers.per_table(workload, batches)
         ),
@@ -50,15 +57,14 @@ def lookup(workload: Workload, batches: list) -> tuple[tuple[float, float, str],
 
 
 def step(workload: Workload, batches: list, optimizer: str) -> tuple[float, float, str]:
-    ours, theirs = OPTIMIZERS[optimizer]
-    bags, inputs, grad = (
-        workload.collection(optimizer=ours(lr=LR)),
-        workload.jagged(batches),
-        workload.gradient(),
-    )
-    tables, torch_grad = [bags.weights(key) for key in workload.keys], torch.from_numpy(grad)
+    ours, theirs, dense = OPTIMIZERS[optimizer]
+    collection = workload.collection(optimizer=ours(lr=LR))
+    inputs = workload.jagged(batches)
+    grad = workload.gradient()
+    torch_grad = torch.from_numpy(grad)
+    tables = [collection.weights(key) for key in workload.keys]
     module = peers.fbgemm(workload, tables, theirs, LR)
-    contenders = {"ours": lambda b: (bags(inputs[b]), bags.update(inputs[b], grad))}
+    contenders = {"ours": lambda b: (collection(inputs[b]), collection.update(inputs[b], grad))}
     for dtype in INDEX_DTYPES:
         tensors = peers.tensors(batches, dtype)
         contenders[f"FBGEMM {dtype}"] = lambda b, tensors=tensors: module(*tensors[b]).backward(torch_grad)
@@ -66,9 +72,15 @@ def step(workload: Workload, batches: list, optimizer: str) -> tuple[float, floa
     contenders[f"FBGEMM {torch.int64}"](0)
     for table, other in zip(tables, module.split_embedding_weights()):
         assert np.abs(table - other.numpy()).max() < 1e-5, "the steps disagree"
-    if ours is SGD:  # PyTorch has no row-wise Adagrad
-        shared, split = [torch.from_numpy(t) for t in tables], peers.per_table(workload, batches)
-        contenders["PyTorch"] = peers.torch_step(shared, split, lambda p: torch.optim.SGD(p, LR), torch_grad)
+    torch_tables = [torch.from_numpy(table) for table in tables]
+    by_table = peers.per_table(workload, batches)
+    if ours is SGD:
+        sparse_sgd = functools.partial(torch.optim.SGD, lr=LR)
+        contenders["PyTorch"] = peers.torch_step(torch_tables, by_table, sparse_sgd, torch_grad)
+    if max(workload.rows) <= DENSE_UP_TO:
+        fused = functools.partial(dense, lr=LR, fused=True)
+        copies = [table.clone() for table in torch_tables]
+        contenders["PyTorch dense"] = peers.torch_step(copies, by_table, fused, torch_grad, sparse=False)
     return against_fastest(race(contenders, rounds=5))
 
 

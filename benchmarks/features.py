@@ -23,34 +23,39 @@ class MyAdagrad(Optimizer):
         return w - self.lr * g / (sqrt(s) + self.eps), s
 
 
-def training_step(bags, inputs, grad):
-    return lambda b: (bags(inputs[b]), bags.update(inputs[b], grad))
+def training_step(collection, inputs, grad):
+    return lambda b: (collection(inputs[b]), collection.update(inputs[b], grad))
 
 
 def adam(workload: Workload, batches: list) -> float:
-    bags, grad = workload.collection(optimizer=Adam(lr=1e-3)), workload.gradient()
-    tables = [torch.from_numpy(bags.weights(key).copy()) for key in workload.keys]
-    ours = training_step(bags, workload.jagged(batches), grad)
+    collection = workload.collection(optimizer=Adam(lr=1e-3))
+    grad = workload.gradient()
+    tables = [torch.from_numpy(collection.weights(key).copy()) for key in workload.keys]
+    ours = training_step(collection, workload.jagged(batches), grad)
     split = peers.per_table(workload, batches)
     theirs = peers.torch_step(
         tables, split, lambda p: torch.optim.SparseAdam(p, 1e-3), torch.from_numpy(grad)
     )
-    ours(0), theirs(0)
+    ours(0)
+    theirs(0)
     # SparseAdam adds eps before the bias correction, which shows where a gradient is nearly 0.
-    assert np.mean(np.abs(bags.weights("t0") - tables[0].detach().numpy()) > 1e-6) < 1e-4
+    assert np.mean(np.abs(collection.weights("t0") - tables[0].detach().numpy()) > 1e-6) < 1e-4
     times = race({"ours": ours, "theirs": theirs}, rounds=3)
     return times["theirs"] / times["ours"]
 
 
 def half(workload: Workload, batches: list) -> float:
-    inputs, wide, narrow = workload.jagged(batches), workload.collection(), workload.collection("float16")
+    inputs = workload.jagged(batches)
+    wide = workload.collection()
+    narrow = workload.collection("float16")
     np.testing.assert_allclose(narrow(inputs[0]).values(), wide(inputs[0]).values(), atol=2e-5)
     times = race({"wide": lambda b: wide(inputs[b]), "narrow": lambda b: narrow(inputs[b])})
     return times["wide"] / times["narrow"]
 
 
 def own_rule(workload: Workload, batches: list) -> float:
-    inputs, grad = workload.jagged(batches), workload.gradient()
+    inputs = workload.jagged(batches)
+    grad = workload.gradient()
     rules = {"own": MyAdagrad(), "built in": RowwiseAdagrad()}
     steps = {
         name: training_step(workload.collection(optimizer=rule), inputs, grad) for name, rule in rules.items()

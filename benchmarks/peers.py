@@ -73,9 +73,13 @@ def torch_lookup(
     return lookup
 
 
-def torch_step(tables: list[torch.Tensor], inputs: list, optimizer: Callable, grad: torch.Tensor) -> Callable:
+def torch_step(
+    tables: list[torch.Tensor], inputs: list, optimizer: Callable, grad: torch.Tensor, sparse: bool = True
+) -> Callable:
+    """A lookup, its backward pass and a step. Unless it is `sparse`, a gradient is as large as its table."""
     parameters = [torch.nn.Parameter(table) for table in tables]
-    lookup, stepper = torch_lookup(parameters, inputs, sparse=True), optimizer(parameters)
+    lookup = torch_lookup(parameters, inputs, sparse)
+    stepper = optimizer(parameters)
 
     def step(batch: int) -> None:
         stepper.zero_grad()

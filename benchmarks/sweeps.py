@@ -23,7 +23,8 @@ SWEEPS = {
 
 
 def nanoseconds_per_id(workload: Workload) -> list[float]:
-    bags, grad = workload.collection(optimizer=RowwiseAdagrad()), workload.gradient()
+    bags = workload.collection(optimizer=RowwiseAdagrad())
+    grad = workload.gradient()
     inputs = workload.jagged(workload.batches())
     calls = {"lookup": lambda b: bags(inputs[b]), "update": lambda b: bags.update(inputs[b], grad)}
     return [1e9 * time / len(inputs[0].values()) for time in race(calls, 5, 0.01, 0).values()]

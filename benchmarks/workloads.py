@@ -40,7 +40,8 @@ class Workload:
 
     def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Key-major int32 (ids, offsets) pairs. The hot rows are the same in all of them."""
-        rng, shape = np.random.default_rng(0), (len(self.rows), BATCHES, self.batch)
+        rng = np.random.default_rng(0)
+        shape = (len(self.rows), BATCHES, self.batch)
         lengths = (
             np.full(shape, int(self.ids_per_bag)) if self.exact else rng.poisson(self.ids_per_bag, shape)
         )
@@ -80,4 +81,5 @@ WORKLOADS = {
     "uniform": Workload([1_000_000] * 4, [128] * 4, 1024, 40, "uniform"),
     "single": Workload([5_000_000], [32], 8192, 20),
     "odd": Workload([500_000] * 6, [12, 20, 36, 72, 100, 200], 2048, 10),
+    "notebook": Workload([1000, 1700, 3700, 6000], [64] * 4, 2048, 5),
 }

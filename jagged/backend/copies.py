@@ -1,4 +1,7 @@
-"""Moving bytes between uint8 arrays in CPU kernels. Nothing here checks bounds."""
+"""Moving bytes between 1-D arrays in CPU kernels. Positions count elements, and sizes count bytes.
+
+Nothing here checks bounds.
+"""
 
 import numpy as np
 from llvmlite import ir
@@ -25,7 +28,8 @@ def _copy_bytes(
 def _pad_line(
     m: Emitter, /, out: Pointer, first: Vector, source: Pointer, start: Vector, size: Vector, padding: Pointer
 ) -> None:
-    to, origin = _address(m, out, first), _address(m, source, start)
+    to = _address(m, out, first)
+    origin = _address(m, source, start)
     filler = m.load(_address(m, padding, m.constant(0, np.int64)), np.uint8, _VECTOR, 1)
     for part in range(0, CACHE_LINE, _VECTOR):
         wanted = m.constant(range(part, part + _VECTOR), np.int8) < m.cast(size, np.int8)

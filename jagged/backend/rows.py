@@ -30,7 +30,7 @@ class RowShape:
     dim: int
     width: int
     lanes: int
-    unrolled: int  # a share of more vectors than this is looped over, and lives on the stack
+    unrolled: int  # If a lane holds more vectors than this, it loops over them on the stack.
 
     @staticmethod
     def on(device: str, dim: int, itemsize: int = 4) -> "RowShape":
@@ -40,9 +40,11 @@ class RowShape:
         return RowShape(dim, width, lanes_for(dim // width), 16 // width)
 
     @property
-    def share(self) -> int:
+    def floats_per_lane(self) -> int:
         """The floats that one thread holds."""
         return -(-self.dim // (self.width * self.lanes)) * self.width
+
+    share = floats_per_lane
 
     def pieces(self, m: Emitter) -> Iterator[Piece]:
         step = self.width * self.lanes
@@ -68,8 +70,10 @@ class RowSum:
     """The sum of a row's elements, added in a fixed order."""
 
     def __init__(self, m: Emitter, shape: RowShape) -> None:
-        self.m, self.shape = m, shape
-        self.vector, self.tail = m.buffer(shape.width), m.buffer(1)
+        self.m = m
+        self.shape = shape
+        self.vector = m.buffer(shape.width)
+        self.tail = m.buffer(1)
         m.write(self.vector, 0, m.constant([0] * shape.width, np.float32))
         m.write(self.tail, 0, m.constant(0, np.float32))
 
@@ -89,7 +93,8 @@ class RowSum:
             m.write(self.tail, 0, m.read(self.tail, 0, 1) + self._fold(value))
 
     def result(self) -> Vector:
-        m, shape = self.m, self.shape
+        m = self.m
+        shape = self.shape
         total = m.read(self.tail, 0, 1)
         if shape.dim >= shape.width:
             whole = self._fold(m.read(self.vector, 0, shape.width))
@@ -115,7 +120,7 @@ def clamp(m: Emitter, value: Vector, limit: Vector) -> Vector:
 @primitive(ROW)
 def new_row(m: Emitter, shape: RowShape, /) -> Buffer:
     """A row of zeros."""
-    row = m.buffer(shape.share)
+    row = m.buffer(shape.floats_per_lane)
     for piece in shape.pieces(m):
         m.write(row, piece.slot, m.constant([0] * piece.width, np.float32))
     return row
@@ -175,7 +180,8 @@ def divide_row(m: Emitter, shape: RowShape, /, row: Buffer, divisor: Vector) -> 
 @primitive(types.float32)
 def dot_row(m: Emitter, shape: RowShape, source: Format, /, row: Buffer, address: Vector) -> Vector:
     """The dot product of `row` and the row at `address`. Every lane gets it."""
-    read, total = source.reader(m, address), RowSum(m, shape)
+    read = source.reader(m, address)
+    total = RowSum(m, shape)
     for piece in shape.pieces(m):
         total.add(piece, read(piece) * m.read(row, piece.slot, piece.width))
     return total.result()

@@ -55,15 +55,21 @@ class Vector:
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, machine: "Emitter", value: ir.Value, dtype: DTypeLike) -> None:
-        self.machine, self.value, self.dtype = machine, value, np.dtype(dtype)
+        self.machine = machine
+        self.value = value
+        self.dtype = np.dtype(dtype)
         self.size: int = getattr(value.type, "count", 1)
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
-    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swap=True)
+    __sub__ = _arithmetic("fsub", "sub")
+    __rsub__ = _arithmetic("fsub", "sub", swap=True)
     __truediv__ = _arithmetic("fdiv", "")
-    __and__, __or__, __xor__ = _arithmetic("", "and_"), _arithmetic("", "or_"), _arithmetic("", "xor")
-    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
+    __and__ = _arithmetic("", "and_")
+    __or__ = _arithmetic("", "or_")
+    __xor__ = _arithmetic("", "xor")
+    __lshift__ = _arithmetic("", "shl")
+    __rshift__ = _arithmetic("", "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__, __ne__ = map(_comparison, ("==", "!="))
 
@@ -77,7 +83,9 @@ class Pointer:
     """A 1-D array argument of a primitive."""
 
     def __init__(self, machine: "Emitter", data: ir.Value, dtype: DTypeLike) -> None:
-        self.machine, self.data, self.dtype = machine, data, dtype
+        self.machine = machine
+        self.data = data
+        self.dtype = dtype
 
     def at(self, index: Vector) -> ir.Value:
         return self.machine.builder.gep(self.data, [index.value])
@@ -90,7 +98,7 @@ class Pointer:
 class Piece(NamedTuple):
     """One vector of a row."""
 
-    slot: Vector | int  # where it sits in this thread's share
+    slot: Vector | int  # where it sits among this thread's floats
     column: Vector | int
     width: int
     live: Vector | None = None  # false in lanes past the row's end, which store nothing
@@ -142,7 +150,8 @@ class Emitter:
         if not isinstance(value, Vector):
             return self.constant(value, dtype)
         if dtype.kind == "f":
-            value, convert = self.cast(value, np.int32), self.builder.sitofp
+            value = self.cast(value, np.int32)
+            convert = self.builder.sitofp
         elif dtype.itemsize < value.dtype.itemsize:
             convert = self.builder.trunc
         else:

@@ -47,7 +47,11 @@ _ATOMIC = threading.Lock()
 class Interpreter:
     """Vectors are NumPy arrays, and lanes are the simulator's threads."""
 
-    sqrt, exp, log, abs, power = np.sqrt, np.exp, np.log, np.abs, np.power
+    sqrt = np.sqrt
+    exp = np.exp
+    log = np.log
+    abs = np.abs
+    power = np.power
     where = staticmethod(np.where)
 
     def constant(self, values: ArrayLike, dtype: DTypeLike) -> np.ndarray:

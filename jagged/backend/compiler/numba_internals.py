@@ -93,6 +93,11 @@ def emit_calls_of(function: Callable[..., object], returns: types.Type, emit: Ca
     lower_builtin(function, types.VarArg(types.Any))(lower)
 
 
+def _defined_in(module: ir.Module) -> list[ir.Function]:
+    """The functions that the module was made for, without those that it only calls."""
+    return [function for function in module.functions if function.blocks and not function.linkage]
+
+
 class _KernelLibrary(JITCodeLibrary):
     """A kernel's IR, which LLVM optimizes once.
 
@@ -100,17 +105,11 @@ class _KernelLibrary(JITCodeLibrary):
     """
 
     def add_ir_module(self, module: ir.Module) -> None:
-        for function in module.functions:
-            if (
-                not function.is_declaration
-                and function.linkage == ""
-                and "alwaysinline" not in function.attributes
-            ):
+        # The wrapper only unpacks Python's arguments, but it has more IR than many a kernel.
+        if module.name == "wrapper":
+            for function in _defined_in(module):
                 function.attributes.add("noinline")
-                if (
-                    module.name == "wrapper"
-                ):  # It only unpacks the arguments, but has more IR than many kernels.
-                    function.attributes.add("optnone")
+                function.attributes.add("optnone")
         super().add_ir_module(module)
 
     def _optimize_functions(self, module: llvm.ModuleRef) -> None:
@@ -127,6 +126,12 @@ class _KernelLibrary(JITCodeLibrary):
 class _HelperLibrary(_KernelLibrary):
     """IR that is only linked into kernels. Numba would optimize it, and make machine code of it too."""
 
+    def add_ir_module(self, module: ir.Module) -> None:
+        for function in _defined_in(module):
+            if "alwaysinline" not in function.attributes:
+                function.attributes.add("noinline")
+        super().add_ir_module(module)
+
     def _optimize_final_module(self) -> None:
         pass
 
@@ -135,16 +140,15 @@ class _HelperLibrary(_KernelLibrary):
 
 
 class _HelperCompiler(compiler.Compiler):
-    """Numba's compiler without its passes for closures and array expressions, which kernels never have."""
+    """Numba's compiler, less its passes for closures and array expressions, which kernels never have."""
 
     library_class: type[_KernelLibrary] = _HelperLibrary
 
     def define_pipelines(self) -> list[PassManager]:
-        self.state.library = self.library_class(
-            self.state.targetctx.codegen(), self.state.func_id.func_qualname
-        )
-        self.state.library.enable_object_caching()
-        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        state = self.state
+        state.library = self.library_class(state.targetctx.codegen(), state.func_id.func_qualname)
+        state.library.enable_object_caching()
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(state)
         needless = (InlineClosureLikes, NopythonRewrites)
         pipeline.passes[:] = [entry for entry in pipeline.passes if entry[0] not in needless]
         pipeline.finalize()
@@ -152,6 +156,8 @@ class _HelperCompiler(compiler.Compiler):
 
 
 class _KernelCompiler(_HelperCompiler):
+    """The same, but it goes on to make machine code."""
+
     library_class = _KernelLibrary
 
     def compile_extra(self, function: Callable[..., object]) -> CompileResult:
@@ -178,7 +184,7 @@ def register_helper(function: Callable[..., object], inlined: bool) -> None:
 
     class Typing(AbstractTemplate):
         key = function
-        metadata = {"target": "cpu"}  # noqa: RUF012
+        metadata = {"target": "cpu"}
 
         def generic(self, arguments: Sequence[types.Type], keywords: object) -> Signature | None:
             # Numba's general way, above, takes calls with keywords.
