@@ -1,4 +1,4 @@
-"""Top-k beside `implicit` and Faiss, the metrics, histories beside an index select, and the segment operations.
+"""Top-k beside `implicit` and Faiss, its metrics, histories beside an index select, and segment operations.
 
 python -m benchmarks.retrieval [top_k] [metrics] [histories] [segments]
 """
