@@ -62,7 +62,8 @@ class Transposed(NamedTuple):
     """The addresses that `bound_tile` reads, other than those of the rows."""
 
     columns: int
-    stride: int
+    group_bytes: int  # from the queries of one tile to those of the next
+    column_bytes: int
     slacks: int
     bars: int
 
@@ -158,19 +159,19 @@ def tiles_kernel(scoring: Scoring, tile: Tile) -> ItemKernel:
     ) -> None:
         """An item is a run of decoded rows for the queries of one tile."""
         groups = (queries.size + tile_queries - 1) // tile_queries
-        first_query = item % groups * tile_queries
+        group = item % groups
+        first_query = group * tile_queries
         first_row = item // groups * run
-        shift = 4 * first_query
         hopes = new_hopes()
         for first in range(first_row, min(first_row + run, block.size), tile_rows):
             if not bound(
                 hopes,
                 block.address + first * row_bytes,
                 facts + 12 * first,
-                transposed.columns + shift,
-                transposed.stride,
-                transposed.slacks + shift,
-                transposed.bars + shift,
+                transposed.columns + group * transposed.group_bytes,
+                transposed.column_bytes,
+                transposed.slacks + 4 * first_query,
+                transposed.bars + 4 * first_query,
             ):
                 continue
             for query in range(first_query, min(first_query + tile_queries, queries.size)):

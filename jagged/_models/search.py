@@ -41,10 +41,17 @@ class _Tiles:
         count = len(floats)
         self.tile = tile = Tile.on(device.name, count)
         self.groups = -(-count // tile.queries)
-        # With an odd number of groups, the columns do not all compete for the same sets of the cache.
-        width = (self.groups | 1) * tile.queries
-        self.columns = device.rows((scoring.padded_dim, width), FLOAT32, zeroed=True)
-        self.columns[:, :count] = floats.T
+        width = self.groups * tile.queries
+        padded = device.xp.zeros((width, scoring.padded_dim), FLOAT32)
+        padded[:count] = floats
+        if device is CPU:  # a thread reads one group's columns, so they follow each other
+            self.columns = device.rows((self.groups, scoring.padded_dim, tile.queries), FLOAT32)
+            self.columns[...] = padded.reshape(self.groups, tile.queries, -1).swapaxes(1, 2)
+            group_bytes, column_bytes, _ = self.columns.strides
+        else:  # a warp reads one column of many groups
+            self.columns = device.contiguous(padded.T)
+            group_bytes = 4 * tile.queries
+            column_bytes = 4 * width
         # A float32 sum of n products is off by at most n * 2^-24 of their magnitudes, in any order.
         self.slacks = device.xp.zeros(width, FLOAT32)
         self.slacks[:count] = abs(floats).max(axis=1) * np.float32((2 * scoring.dim + 16) * 2.0**-24)
@@ -53,7 +60,11 @@ class _Tiles:
         self.decoded = device.rows((size + tile.rows, scoring.padded_dim), FLOAT32, zeroed=True)
         self.facts = device.xp.zeros((size + tile.rows, 3), FLOAT32)
         self.transposed = Transposed(
-            device.address(self.columns), 4 * width, device.address(self.slacks), device.address(self.bars)
+            device.address(self.columns),
+            group_bytes,
+            column_bytes,
+            device.address(self.slacks),
+            device.address(self.bars),
         )
 
     def score(self, block: Block, queries: Queries, buffers: Buffers) -> None:
