@@ -135,6 +135,6 @@ def first_above(ascending: Array, start: int, end: int, value: float, slope: int
     while size > 0:
         half = (size + 1) >> 1
         probe = low + half - 1
-        low += half * (ascending[np.uint64(start + probe)] <= value + slope * probe)
+        low += half * int(ascending[np.uint64(start + probe)] <= value + slope * probe)
         size -= half
-    return int(start + low)
+    return start + low

@@ -25,39 +25,55 @@ from jagged.backend.runtime.memory import require_memory
 from jagged.pickling import PickledByName, upgraded_history
 
 _GROUP = 128  # samples whose searches advance together
-_LINE = 8  # times in a cache line
+_LINE_BITS = 3  # a cache line holds 2^3 times
+_NO_MARKS = np.zeros(0, np.int64)
 
 
 @item_kernel
-def _skip_earlier(
-    group: int, lane: int, lanes: int, ascending: Array, keys: Array, lows: Array, sizes: Array, below: Array
+def _bisect_runs(
+    group: int, lane: int, lanes: int, ascending: Array, marks: Array, keys: Array, state: Array
 ) -> None:
-    """Move each of `lows` past those of the next `sizes` entries that are below its key, by bisection.
+    """Narrow each run, from `state[0, i]` to `state[1, i]`, until it ends at its first entry not below the key.
 
-    Taking one step of every search in turn, with no branch on the data, lets their cache misses overlap.
+    `marks` are empty, or the first entry of each cache line. They mostly stay in the cache, so they are
+    searched first, and leave one line to fetch. Taking one step of every search in turn, with no branch on
+    the data, lets their cache misses overlap.
     """
+    starts, ends, lows, sizes, below = state[0], state[1], state[2], state[3], state[4]
     # Unsigned indices spare Numba's code for wraparound.
     first = np.uint64(group * _GROUP)
     stop = np.uint64(min((group + 1) * _GROUP, len(keys)))
-    unfinished = 1
-    while unfinished:
-        # In one loop, LLVM would turn the comparison into a branch.
+    for shift in range(_LINE_BITS if len(marks) else 0, -1, -_LINE_BITS):
+        searched = marks if shift else ascending
+        spacing = 1 << shift
+        longest = 0
         for i in range(first, stop):
-            below[i] = ascending[np.uint64(min(lows[i] + (sizes[i] >> 1), len(ascending) - 1))] < keys[i]
-        unfinished = 0
+            lows[i] = (starts[i] + spacing - 1) >> shift
+            sizes[i] = ((ends[i] + spacing - 1) >> shift) - lows[i]
+            longest |= sizes[i]
+        while longest:
+            # In one loop, LLVM would turn the comparison into a branch.
+            for i in range(first, stop):
+                below[i] = searched[np.uint64(max(lows[i] + ((sizes[i] - 1) >> 1), 0))] < keys[i]
+            for i in range(first, stop):
+                half = (sizes[i] + 1) >> 1
+                lows[i] += half & -below[i]
+                sizes[i] -= half
+            longest >>= 1
         for i in range(first, stop):
-            lows[i] += ((sizes[i] + 1) >> 1) & -below[i]
-            sizes[i] >>= 1
-            unfinished |= sizes[i]
+            starts[i] = max(starts[i], (lows[i] - 1) * spacing + 1)
+            ends[i] = min(ends[i], lows[i] * spacing)
 
 
-def _first_not_below(ascending: Array, keys: Array, starts: Array, ends: Array) -> np.ndarray:
-    """`np.searchsorted` for each key, within its own run of `ascending`. It overwrites `starts`."""
-    if len(ascending):
-        groups = -(-len(keys) // _GROUP)
-        below = np.empty(len(keys), np.int64)
-        CPU.launch(_skip_earlier, groups, ascending, keys, starts, ends - starts, below, work=512 * len(keys))
-    return starts
+def _search(
+    ascending: Array, marks: Array, keys: Array, starts: Array | int, ends: Array | int
+) -> np.ndarray:
+    """`np.searchsorted` for each key, within its own run of `ascending`."""
+    state = np.empty((5, len(keys)), np.int64)
+    state[0] = starts
+    state[1] = ends
+    CPU.launch(_bisect_runs, -(-len(keys) // _GROUP), ascending, marks, keys, state, work=512 * len(keys))
+    return state[1]
 
 
 @cpu_kernel
@@ -136,7 +152,7 @@ class History(PickledByName):
 
         self._places: np.ndarray | None = places.astype(np.min_scalar_type(count))
         self._ticks = _moved_to(places, clock.ticks)
-        self._marks = self._ticks[::_LINE].copy()
+        self._marks = self._ticks[:: 1 << _LINE_BITS].copy()
         self._values = _moved_to(places, logged)
         self._weights = None if scales is None else _moved_to(places, scales)
 
@@ -159,9 +175,11 @@ class History(PickledByName):
         starts = self._offsets.take(numbers, mode="clip")
         ends = self._offsets.take(numbers + 1)
         if before is not None:
-            ends = self._first_from(self._limits(before, "before", len(numbers)), starts, ends)
+            limits = self._limits(before, "before", len(numbers))
+            ends = _search(self._ticks, self._marks, limits, starts, ends)
         if since is not None:
-            starts = self._first_from(self._limits(since, "since", len(numbers)), starts, ends)
+            limits = self._limits(since, "since", len(numbers))
+            starts = _search(self._ticks, self._marks, limits, starts, ends)
         return self._cut(starts, ends, max_length)
 
     def preceding(self, events: ArrayLike, *, max_length: int | None = None) -> JaggedTensor:
@@ -179,8 +197,7 @@ class History(PickledByName):
             raise IndexError(f"events[{first}] is {positions[first]}, but the log has {len(self._places)}")
         ends = self._places[positions].astype(np.int64)
         # The owner's events start at the last offset that is not above the event's place.
-        everywhere = np.full(len(ends), len(self._offsets))
-        next_owners = _first_not_below(self._offsets, ends + 1, np.zeros_like(ends), everywhere)
+        next_owners = _search(self._offsets, _NO_MARKS, ends + 1, 0, len(self._offsets))
         starts = np.where(next_owners > 0, self._offsets[next_owners - 1], ends)
         return self._cut(starts, ends, max_length)
 
@@ -203,15 +220,6 @@ class History(PickledByName):
         if limits.shape != (count,):
             raise ValueError(f"{name} has shape {limits.shape}, but owners has {count} entries")
         return limits
-
-    def _first_from(self, limits: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """The first event of each run that is not before its limit, or the run's end."""
-        # The marks, each line's first time, mostly stay in the cache. They leave one line to fetch.
-        lines = _first_not_below(self._marks, limits, -(-starts // _LINE), -(-ends // _LINE))
-        line_ends = lines * _LINE
-        return _first_not_below(
-            self._ticks, limits, np.maximum(starts, line_ends - _LINE), np.minimum(ends, line_ends)
-        )
 
     def _cut(self, starts: np.ndarray, ends: np.ndarray, max_length: int | None) -> JaggedTensor:
         if max_length is not None:
