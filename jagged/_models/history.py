@@ -33,7 +33,7 @@ _NO_MARKS = np.zeros(0, np.int64)
 def _bisect_runs(
     group: int, lane: int, lanes: int, ascending: Array, marks: Array, keys: Array, state: Array
 ) -> None:
-    """Narrow each run, from `state[0, i]` to `state[1, i]`, until it ends at its first entry not below the key.
+    """Narrow each run `state[0, i]:state[1, i]` until it ends at its first entry that is not below the key.
 
     `marks` are empty, or the first entry of each cache line. They mostly stay in the cache, so they are
     searched first, and leave one line to fetch. Taking one step of every search in turn, with no branch on
