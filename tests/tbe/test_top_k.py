@@ -9,6 +9,7 @@ from support import host, on
 import jagged
 import tbe
 from jagged import Hasher, IdMap, Vocabulary, reference
+from jagged._models import search
 from tbe import EmbeddingBagCollection, EmbeddingCollection, Table
 
 
@@ -27,7 +28,7 @@ def stored_as(storage, rows, dim, device="cpu"):
     [("float16", 9, "dot"), ("bfloat16", 8, "cosine"), (8, 19, "dot"), (4, 7, "cosine"), (2, 11, "dot")],
 )
 def test_every_format_ranks_as_its_floats_do(device, monkeypatch, storage, dim, metric):
-    monkeypatch.setattr("jagged._models.search._FEW_SCORES", 0)
+    monkeypatch.setattr(search, "_FEW_SCORES", 0)
     rng = np.random.default_rng(0)
     bags, floats = stored_as(storage, 30, dim, device)
     for count, candidates in ((2, False), (6, False), (2, True)):
