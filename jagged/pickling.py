@@ -1,11 +1,11 @@
 """What pickles refer to, and how those of earlier releases become today's objects. Not for calling directly.
 
 A pickle names a class by its public path, such as "tbe:Table", so that code can move. Every package imports
-this module, so the functions that convert states import what they need when they run.
+this module, so the functions that convert states find what they need by name when they run.
 """
 
-import pkgutil
 import sys
+from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, SupportsIndex
 
@@ -14,7 +14,7 @@ import numpy as np
 
 def blank(path: str, *arguments: object) -> object:
     """An instance of the class at a public path, for pickle to give its state."""
-    cls = pkgutil.resolve_name(path)
+    cls = resolve_name(path)
     return cls.__new__(cls, *arguments)
 
 
@@ -85,7 +85,7 @@ class _OldSimulatedArray:
     """It turns into an array of the simulated GPU, because what holds it has a reference to it already."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        cls = pkgutil.resolve_name("jagged.backend.runtime.simulated_array:SimulatedArray")
+        cls = resolve_name("jagged.backend.runtime.simulated_array:SimulatedArray")
         self.__class__ = cls
         cls.__init__(self, state["_memory"])
 
@@ -94,7 +94,7 @@ class _MovedModule(ModuleType):
     def __getattr__(self, name: str) -> object:
         if name not in _MOVED[self.__name__]:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return pkgutil.resolve_name(_MOVED[self.__name__][name])
+        return resolve_name(_MOVED[self.__name__][name])
 
 
 sys.modules.update({name: _MovedModule(name) for name in _MOVED})
@@ -108,12 +108,9 @@ def vocabulary_state(state: dict[str, Any]) -> dict[str, Any]:
     ids = state.pop("_index").known
     if isinstance(ids, np.ndarray):
         return {**state, "_encoder": ({"kind": "int"}, {"ids": ids})}
-    from jagged._columns.strings import Strings
-    from jagged._ids.raw import take
-    from jagged._ids.stored import id_tensors
-
-    strings = Strings(ids.data, ids.starts, ids.ends, ids.is_text)
-    kind, tensors = id_tensors(take(strings, np.arange(len(strings))))
+    strings = resolve_name("jagged._columns.strings:Strings")(ids.data, ids.starts, ids.ends, ids.is_text)
+    packed = resolve_name("jagged._ids.raw:take")(strings, np.arange(len(strings)))
+    kind, tensors = resolve_name("jagged._ids.stored:id_tensors")(packed)
     return {**state, "_encoder": ({"kind": kind}, tensors)}
 
 
@@ -139,19 +136,20 @@ def collection_state(state: dict[str, Any] | tuple[Any, ...], pooled: bool) -> d
         state = _collection_of_0_1_0(state)
     if "collection" in state:
         return state
-    from tbe._checkpoint.contents import describe
-    from tbe._tables.quantized import Quantized
-    from tbe._tables.store import Contents, Store, by_name, checked_settings
-
+    records = resolve_name("tbe._tables.store")
+    packing = resolve_name("tbe._tables.quantized:Quantized.of")
     stores = []
     for old in state["stores"]:
-        packed = old["packed"] and Quantized.of(old["table"].embedding_dim, *old["packed"][:2])
+        packed = old["packed"] and packing(old["table"].embedding_dim, *old["packed"][:2])
         encoder = old.get("encoder")
-        stores.append(Store(old["table"], old["weights"], old["optimizer"], packed=packed, encoder=encoder))
+        stores.append(
+            records.Store(old["table"], old["weights"], old["optimizer"], packed=packed, encoder=encoder)
+        )
     taken = {name: state["step"] - lag for name, lag in state["lags"].items()}
-    contents = Contents(by_name(stores), pooled, checked_settings(**state["settings"]), state["step"], taken)
+    settings = records.checked_settings(**state["settings"])
+    contents = records.Contents(records.by_name(stores), pooled, settings, state["step"], taken)
     return {
-        "collection": describe(contents),
+        "collection": resolve_name("tbe._checkpoint.contents:describe")(contents),
         "stores": [{"weights": old["weights"], "state": old["state"]} for old in state["stores"]],
         "arrays": {},
         "device": state["device"],
@@ -174,7 +172,7 @@ def upgraded_history(state: dict[str, Any]) -> dict[str, Any]:
         ids = known * np.uint64(pow(0x9E3779B97F4A7C15, -1, 2**64))
     else:
         ids = lowest + np.arange(count)
-    owners = pkgutil.resolve_name("jagged:Vocabulary")(ids.view(dtype))
+    owners = resolve_name("jagged:Vocabulary")(ids.view(dtype))
     return {**state, "_owners": owners, "_places": None, "_has_times": True}
 
 
@@ -184,6 +182,6 @@ def sampler_arguments(state: dict[str, Any]) -> dict[str, Any] | None:
         return None
     del state["_exhausted"]
     count = state.pop("_num_items")
-    bags = pkgutil.resolve_name("jagged:JaggedTensor")(state["_seen"], offsets=state["_offsets"])
+    bags = resolve_name("jagged:JaggedTensor")(state["_seen"], offsets=state["_offsets"])
     weights = state["_tables"][2][count:] if state["_tables"] else None  # the leaves of its sum tree
     return {"items": count, "seen": bags if state["_by_user"] else None, "p": weights}
