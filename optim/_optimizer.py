@@ -134,13 +134,14 @@ class Optimizer(PickledByName, metaclass=_OptimizerType):
         state: State,
         grads: Gradient | Mapping[str, Gradient],
         *,
-        check_finite: bool = True,
+        check_finite: bool | None = None,
     ) -> None:
         """One step of `params` and their `state`, in place. A row is an array's last axis.
 
         A gradient is shaped like its array, or is a `SparseGradient` of some rows of a 2-D one. For a
         dict of arrays, `grads` is a dict too; an array that it leaves out is not stepped.
-        With `check_finite`, a NaN or infinite gradient is a `ValueError` before any write. That reads a GPU.
+        With `check_finite`, a NaN or infinite gradient is a `ValueError` before any write. It is on by
+        default, except on a GPU, where it makes the host wait.
 
         >>> import numpy as np, optim
         >>> params, optimizer = {"w": np.ones((2, 2), "f4"), "b": np.zeros(2, "f4")}, optim.SGD(lr=0.5)

@@ -19,6 +19,8 @@ from jagged.backend.dtypes import FLOAT32, INT64, Array, is_real
 from jagged.backend.kernels import item_kernel, lanes_for
 from jagged.pickling import PickledByName
 
+_LARGEST_TRUSTED_FACTOR = 1e6  # A larger one, or NaN, makes `apply` check a gradient again.
+
 
 @item_kernel
 def _sum_repeats(
@@ -67,6 +69,7 @@ class SparseGradient(PickledByName):
     """
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to __rmul__
+    _known_finite = False  # If a collection has checked the values, `apply` need not wait for a GPU to do so.
 
     @follows_data
     def __init__(self, rows: ArrayLike, values: ArrayLike) -> None:
@@ -114,6 +117,7 @@ class SparseGradient(PickledByName):
     @property
     def values(self) -> Array:
         """Their `(rows, dim)` float32 gradients."""
+        self._known_finite = False  # The caller may change them.
         return self._values
 
     @follows_data
@@ -122,25 +126,26 @@ class SparseGradient(PickledByName):
             return self
         if not isinstance(other, SparseGradient):
             return NotImplemented
-        if self.values.shape[1] != other.values.shape[1]:
+        if self._values.shape[1] != other._values.shape[1]:
             raise ValueError(
-                f"cannot add gradients of dims {self.values.shape[1]} and {other.values.shape[1]}"
+                f"cannot add gradients of dims {self._values.shape[1]} and {other._values.shape[1]}"
             )
-        device = common_device(left=self.values, right=other.values)
-        dim = self.values.shape[1]
+        device = common_device(left=self._values, right=other._values)
+        dim = self._values.shape[1]
         if not len(self.rows) + len(other.rows):
             return self * 1
         rows, order, starts, below = _runs(device, device.xp.concatenate([self.rows, other.rows]))
         sums = device.rows((len(rows), dim), FLOAT32)
-        arguments = (self.values, other.values, order, starts, sums)
+        arguments = (self._values, other._values, order, starts, sums)
         device.launch(_merge, len(rows), *arguments, lanes=lanes_for(dim), work=2 * sums.nbytes)
-        return trusted_gradient(rows, sums, below)
+        return trusted_gradient(rows, sums, below, self._known_finite and other._known_finite)
 
     @follows_data
     def __mul__(self, factor: float) -> SparseGradient:
         if not isinstance(factor, numbers.Real):
             return NotImplemented
-        return trusted_gradient(self._rows, self._values * float(factor), self._below)
+        known_finite = self._known_finite and abs(float(factor)) < _LARGEST_TRUSTED_FACTOR
+        return trusted_gradient(self._rows, self._values * float(factor), self._below, known_finite)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -153,19 +158,22 @@ class SparseGradient(PickledByName):
         SparseGradient.__init__(self, state["_rows"], move(state["_values"], device))
 
     def __copy__(self) -> SparseGradient:
-        return trusted_gradient(self._rows, self._values, self._below)
+        return trusted_gradient(self._rows, self.values, self._below)
 
     def __deepcopy__(self, memo: dict[int, object]) -> SparseGradient:
         return self * 1
 
     def __repr__(self) -> str:
-        return f"SparseGradient({len(self.values)} rows of dim {self.values.shape[1]})"
+        return f"SparseGradient({len(self._values)} rows of dim {self._values.shape[1]})"
 
 
-def trusted_gradient(rows: Array, values: Array, below: int | None) -> SparseGradient:
+def trusted_gradient(
+    rows: Array, values: Array, below: int | None, known_finite: bool = False
+) -> SparseGradient:
     """No check or copy: `rows` are ascending int64 in `range(below)`, and `values` contiguous float32."""
     gradient = SparseGradient.__new__(SparseGradient)
     gradient._keep(rows, values, below)
+    gradient._known_finite = known_finite
     return gradient
 
 
@@ -173,11 +181,11 @@ def check_fits(gradient: SparseGradient, weights: Array, name: str) -> None:
     """Refuse what is not a gradient of some rows of `weights`."""
     if not isinstance(gradient, SparseGradient):
         raise TypeError(f"the gradient of {name} must be a SparseGradient, got {type(gradient).__name__}")
-    common_device(weight=weights, gradient=gradient.values)
+    common_device(weight=weights, gradient=gradient._values)
     count, dim = weights.shape
     rows = gradient.rows
-    if gradient.values.shape != (len(rows), dim):
-        raise ValueError(f"{name} has dim {dim}, but its gradient has shape {gradient.values.shape}")
+    if gradient._values.shape != (len(rows), dim):
+        raise ValueError(f"{name} has dim {dim}, but its gradient has shape {gradient._values.shape}")
     if len(rows) and (gradient._below is None or gradient._below > count):
         for row in (*to_host(rows[:1]), *to_host(rows[-1:])):
             if not 0 <= row < count:

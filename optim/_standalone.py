@@ -45,7 +45,7 @@ def init(optimizer: HasRule, params: Params) -> State:
     return fresh(params, "weight")
 
 
-def apply(optimizer: HasRule, params: Params, state: State, grads: Any, check_finite: bool) -> None:
+def apply(optimizer: HasRule, params: Params, state: State, grads: Any, check_finite: bool | None) -> None:
     """Check and compile everything, and then write."""
     if isinstance(params, Mapping):
         _check_keys(params, state, grads)
@@ -72,7 +72,9 @@ def _parts(params: Mapping[str, Array], state: State, grads: Mapping[str, Gradie
     return [_Part(f"params[{key!r}]", params[key], state[key], gradient) for key, gradient in grads.items()]
 
 
-def _separate_steps(optimizer: HasRule, state: State, parts: list[_Part], check_finite: bool) -> list[Launch]:
+def _separate_steps(
+    optimizer: HasRule, state: State, parts: list[_Part], check_finite: bool | None
+) -> list[Launch]:
     """One launch for each array."""
     parameters, written = _checked_parameters(optimizer, state, parts)
     launches = []
@@ -87,7 +89,7 @@ def _separate_steps(optimizer: HasRule, state: State, parts: list[_Part], check_
         dim = parameter.flat_dim if ids is None and rule.program.is_element_wise else parameter.dim
         values = _copy_if_aliased(parameter.device, values, written)
         launches.append(parameter.target(dim, part.name).prepare(rule, t, ids, values))
-    if check_finite and not _all_finite(gradients.values()):
+    if not _all_finite(gradients.values(), check_finite):
         raise _not_finite_error(gradients)
     return launches
 
@@ -223,11 +225,13 @@ def _copy_if_aliased(device: Device, gradient: Array, written: Spans) -> Array:
     return gradient.copy() if is_aliased else gradient
 
 
-def _all_finite(arrays: Iterable[Array]) -> bool:
-    """However many arrays a GPU holds, it is read once."""
+def _all_finite(arrays: Iterable[Array], check_finite: bool | None) -> bool:
+    """A GPU is read only if `check_finite` asks for it, and then once."""
     verdicts: dict[Device, Any] = {}
     for array in arrays:
         device = device_of(array)
+        if not (device is CPU if check_finite is None else check_finite):
+            continue
         is_finite = device.xp.isfinite(array).all()
         verdicts[device] = verdicts[device] & is_finite if device in verdicts else is_finite
     return all(device.read(verdict) for device, verdict in verdicts.items())
@@ -277,7 +281,7 @@ def _packed_step(
     params: Mapping[str, Array],
     state: State,
     grads: Mapping[str, Array],
-    check_finite: bool,
+    check_finite: bool | None,
 ) -> list[Launch]:
     """Two launches for all the arrays, or none if they or their rule do not allow that."""
     facts = _step_facts(params, state, grads) if is_built_in(optimizer) else []
@@ -300,6 +304,6 @@ def _packed_step(
         known = state._prepared = _Packed(facts, parameters, pack)
     # This copies the gradients, so they may view the arrays.
     gradients = known.pack.device.xp.concatenate(list(grads.values()), axis=None, dtype=FLOAT32)
-    if check_finite and not _all_finite([gradients]):
+    if not _all_finite([gradients], check_finite):
         raise _not_finite_error({f"params[{key!r}]": gradient for key, gradient in grads.items()})
     return known.pack.prepare(t, rule.numbers, gradients)

@@ -40,11 +40,12 @@ __all__ = [
 
 if TYPE_CHECKING:  # a type checker must not see `__getattr__`, or it would accept any name
     from tbe import distributed as distributed
+    from tbe import reference as reference
     from tbe import torch as torch
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        """Import a submodule that needs an optional library only when it is first used."""
-        if name in ("distributed", "torch"):
+        """Import these submodules when they are first used, since two of them need optional libraries."""
+        if name in ("distributed", "reference", "torch"):
             return importlib.import_module(f"tbe.{name}")
         raise AttributeError(f"module 'tbe' has no attribute {name!r}")

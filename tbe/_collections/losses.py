@@ -70,9 +70,8 @@ class Minimizes(Tables):
             status = to_host(ids.status)
             if not status[NOT_FINITE]:
                 raise
-            if (
-                status[BAD_IDS] and plan.settings.bounds_check == "raise"
-            ):  # Its row of zeros may be the cause.
+            # The row of zeros that stands in for a bad id may be the cause.
+            if status[BAD_IDS] and plan.settings.bounds_check == "raise":
                 raise IndexError(describe_bad_id(plan.schema, batch)) from None
             raise not_finite_error(losses) from None
         return losses

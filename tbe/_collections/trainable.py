@@ -109,6 +109,8 @@ class Trainable(Encodes, Copyable):
         batch = checked_batch(plan, batch)
         arrays = kernel_batch(plan, batch)
         gradient = flat_gradient(plan.schema, self._device, output_layout(plan, batch).num_bags, grad)
+        if plan.settings.check_finite:
+            flag_not_finite(self._device, gradient, arrays.status)
         self._step(plan, batch, arrays, plan.copy_if_aliased(gradient), checked_max_gradient(max_gradient))
 
     def _step(
@@ -119,11 +121,10 @@ class Trainable(Encodes, Copyable):
         gradient: Array,
         max_gradient: float | None,
     ) -> None:
-        """Check, group by row, and write. `arrays` is the batch as kernels read it."""
+        """Group by row, raise what the checks have found, and write. `arrays` is the batch for kernels."""
         for store in plan.read_only:
             store.require_writable()
         if plan.settings.check_finite:
-            flag_not_finite(self._device, gradient, arrays.status)
             flag_not_finite(self._device, arrays.weights, arrays.status)
         sources, max_gradient = _gradient_sources(plan, batch, arrays, gradient, max_gradient)
         runs = self._kernels.group_by_row(plan, arrays)
@@ -199,7 +200,9 @@ class Trainable(Encodes, Copyable):
 
         found = dict(zip(plan.names, zip(rows, sums)))
         trained = {o.table.name: o.table.num_embeddings for o in plan.schema.outputs if o.table.trainable}
-        return Gradients({name: trusted_gradient(*found[name], count) for name, count in trained.items()})
+        return Gradients(
+            {name: trusted_gradient(*found[name], count, check_finite) for name, count in trained.items()}
+        )
 
     def _weight_gradients(self, batch: BatchLike, grad: GradientLike) -> Array:
         self._catch_up()
@@ -223,7 +226,12 @@ class Trainable(Encodes, Copyable):
         plan = self._plan()
         parts = self._checked_gradients(plan, gradients)
         status = device.xp.zeros(STATUS_SIZE, INT64)
-        if plan.settings.check_finite:
+        # On a GPU the check takes a wait, so it is spared for what `gradients` has checked already.
+        known_finite = device is not CPU and all(
+            getattr(g, "_known_finite", False) for g in gradients.values()
+        )
+        check_finite = plan.settings.check_finite and not known_finite
+        if check_finite:
             for _, values in parts.values():
                 flag_not_finite(device, values, status)
             named = {f"the gradient of table {name!r}": values for name, (_, values) in parts.items()}
@@ -233,7 +241,7 @@ class Trainable(Encodes, Copyable):
         for name, (rows, values) in parts.items():
             store = self._contents.stores[name]
             assert store.optimizer is not None
-            if plan.settings.check_finite and device is not CPU and self._bounds.mode != "raise":
+            if check_finite and device is not CPU and self._bounds.mode != "raise":
                 # The status has not been read, so the GPU must drop the step by itself: it skips row -1.
                 rows = device.xp.arange(len(values), dtype=INT64) if rows is None else rows
                 rows = device.xp.where(status[NOT_FINITE : NOT_FINITE + 1] != 0, -1, rows)
@@ -263,7 +271,8 @@ class Trainable(Encodes, Copyable):
             store.require_writable()
             if isinstance(gradient, SparseGradient):
                 check_fits(gradient, store.weights, f"table {name!r}")
-                rows, values = gradient.rows, gradient.values
+                rows = gradient.rows
+                values = gradient._values
             else:
                 rows = None
                 values = checked_block(

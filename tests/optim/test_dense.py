@@ -1,6 +1,7 @@
 """Dense parameters: arrays of any shape, and dicts of them."""
 
 import copy
+import functools
 import pickle
 from dataclasses import dataclass
 
@@ -96,7 +97,7 @@ def test_small_arrays_of_any_sizes_take_two_launches_and_follow_the_settings(dev
     for t, (optimizer.lr, optimizer.weight_decay) in enumerate([(0.05, 0), (0.02, 0), (0.02, 0.5)], 1):
         grads = {key: grad.T.copy().T for key, grad in moved(device, normal(t, shapes)).items()}
         with jagged.count_device_calls() as counts:
-            optimizer.apply(params, state, grads, check_finite=False)
+            optimizer.apply(params, state, grads)
         assert (counts.launches, counts.reads) == (2 * (device == "cuda"), 0)
         for key, grad in normal(t, shapes).items():
             reference.dense_update(optimizer, t, plain[key], plain_state[key], grad)
@@ -122,7 +123,7 @@ def test_sparse_and_dense_gradients_share_a_step_that_never_reads_the_device(dev
     state, grad = optimizer.init(params), on(device, [2, 4, 6], "f4")
     optimizer.apply(params, state, {"table": SparseGradient(on(device, [2]), grad[None]), "bias": grad})
     with jagged.count_device_calls() as counts:
-        optimizer.apply(params, state, {"bias": grad}, check_finite=False)
+        optimizer.apply(params, state, {"bias": grad})
     assert counts.reads == counts.uploads == 0
     assert host(params["table"]).tolist() == [[0] * 3, [0] * 3, [-1, -2, -3], [0] * 3]
     assert host(params["bias"]).tolist() == [-2, -4, -6]
@@ -175,19 +176,20 @@ def test_a_failed_step_changes_nothing(device, wrong, error, message):
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 def test_a_gradient_that_is_not_finite_is_refused_with_one_read(device, name, bad):
     optimizer = CASES[name].optimizer()
+    apply = optimizer.apply if device == "cpu" else functools.partial(optimizer.apply, check_finite=True)
     params = moved(device, normal(0))
     state = optimizer.init(params)
     grads = moved(device, normal(1))
     with jagged.count_device_calls() as counts:
-        optimizer.apply(params, state, grads)
+        apply(params, state, grads)
     assert counts.reads == (device == "cuda")
     before = bits(params, state)
     grads = normal(2)
     grads["layer"][1, 2] = bad
     with pytest.raises(ValueError, match=r"gradient of params\['layer'\] is not finite"):
-        optimizer.apply(params, state, moved(device, grads))
+        apply(params, state, moved(device, grads))
     with pytest.raises(ValueError, match="not finite"):
-        optimizer.apply(params["layer"], state["layer"], SparseGradient([0, 1], on(device, grads["layer"])))
+        apply(params["layer"], state["layer"], SparseGradient([0, 1], on(device, grads["layer"])))
     assert bits(params, state) == before
 
 

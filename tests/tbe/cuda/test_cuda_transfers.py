@@ -193,11 +193,21 @@ def test_cuda_gradients_read_only_their_sizes(reads, bounds_check):
     gradients = bags.gradients(batch, ones("cuda", 2, 19))
     assert [array.size for array in reads] == [4 + 4]  # the status, and where each table's rows start
     bags.apply(0.5 * gradients)
-    flags = bounds_check == "raise"
-    assert len(reads) == 1 + flags
-    reads.clear()
+    assert len(reads) == 1
     bags.apply({"a": gradients["a"] + gradients["a"]})
-    assert [array.size for array in reads] == [3, 4]  # the sum's rows, and the status
+    assert [array.size for array in reads[1:]] == [3]
+
+
+def test_cuda_gradients_that_may_have_changed_are_checked_again():
+    bags = collection()
+    before = snapshot(bags)
+    gradients = bags.gradients(keyed("cuda", IDS), ones("cuda", 2, 19))
+    scaled = gradients * float("nan")
+    gradients["c"].values[0] = np.inf
+    for spoiled in (scaled, gradients, gradients + gradients):
+        with pytest.raises(ValueError, match="gradient of table"):
+            bags.apply(spoiled)
+    assert snapshot(bags) == before
 
 
 @pytest.mark.parametrize("samples", [70, 701])
