@@ -17,7 +17,11 @@ theme:
       scheme: slate
       toggle: {icon: material/weather-sunny, name: Light theme}
 
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+extra_css: [reference/site.css]
+
+markdown_extensions:
+  - pymdownx.highlight: {pygments_lang_class: true}
+  - pymdownx.superfences
 
 plugins:
   - search
@@ -40,7 +44,7 @@ plugins:
             line_length: 90
 
 nav:
-  - index.md
+  - Home: index.md
   - concepts.md
   - Prepare: [data.md, jagged.md, ids.md]
   - Train: [api.md, losses.md, optimizers.md, models.md, sequences.md, pytorch.md, jax.md]
