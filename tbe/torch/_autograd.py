@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from tbe._collections.trainable import Trainable
-from tbe.torch._calls import Grads, Lookup
+from tbe.torch._calls import Grads, Lookup, step
 from tbe.torch._gradients import table_gradients
 from tbe.torch._internals import after_backward_pass, backward_pass, inside_autograd_node
 from tbe.torch._tensors import computed, current_stream, on_torch_stream
@@ -65,12 +65,7 @@ class _PendingStep:
                     if grad is not None and grad.is_cuda and not grad.is_sparse:
                         grad.record_stream(here)
         with on_torch_stream(bags._device):
-            calls = [lookup.update_arguments(grads) for lookup, grads, _ in lookups]
-            if len(calls) == 1:
-                bags.update(*calls[0])
-            else:
-                parts = [bags.gradients(*call) for call in calls]
-                bags.apply(sum(parts[1:], parts[0]))
+            step([lookup for lookup, _, _ in lookups], [grads for _, grads, _ in lookups])
 
 
 def _remember(ctx: FunctionCtx, lookup: Lookup, read_again: Sequence[Tensor], reads_tables: bool) -> None:

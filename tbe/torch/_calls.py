@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from jagged import KeyedJaggedTensor
+from jagged import KeyedJaggedTensor, KeyedTensor
 from jagged._containers.keyed_tensor import trusted_keyed_tensor
-from jagged.backend.dtypes import Array
+from jagged.backend.dtypes import MAX_BATCH, Array
 from tbe._calls.gradient import GradientLike
 from tbe._tables.schema import Schema
-from tbe.distributed import ShardedEmbeddingBagCollection
 from tbe.torch._batches import marked_as_current
-from tbe.torch._tensors import array_on, computed
+from tbe.torch._tensors import array_on, computed, on_torch_stream
 
 Grads: TypeAlias = Sequence[Tensor | None]  # one for each tensor that a call returned
 
@@ -50,9 +49,6 @@ class Lookup:
 
     def update_arguments(self, grads: Grads) -> tuple[KeyedJaggedTensor, GradientLike]:
         """What `update` and `gradients` take."""
-        if isinstance(self.bags, ShardedEmbeddingBagCollection):
-            # The collection sums over the ranks, where DistributedDataParallel takes the mean.
-            grads = [grad.float() / self.bags._ranks.size for grad in grads if grad is not None]
         return self.batch, self._gradient(grads)
 
     def input_gradient(self, grads: Grads) -> Array:
@@ -65,6 +61,21 @@ class Lookup:
         """How often each table that the call reads has been stepped."""
         steps_by_table = self.bags._contents.steps_by_table
         return [steps_by_table[output.table.name] for output in self.schema.outputs]
+
+
+class ShardedLookup(Lookup):
+    """A lookup that all ranks make together."""
+
+    def run(self) -> tuple[Tensor, ...]:
+        if self.features is None:  # The ids then travel once, and serve the backward pass too.
+            with on_torch_stream(self.bags._device):
+                self.batch = self.bags.input_dist(self.batch)
+        return computed(self.bags._device, self._arrays)
+
+    def update_arguments(self, grads: Grads) -> tuple[KeyedJaggedTensor, GradientLike]:
+        # The collection sums over the ranks, where DistributedDataParallel takes the mean.
+        shares = [grad.float() / self.bags._ranks.size for grad in grads if grad is not None]
+        return self.batch, self._gradient(shares)
 
 
 @dataclass(slots=True)
@@ -93,3 +104,31 @@ class Scores(Lookup):
     def input_gradient(self, grads: Grads) -> Array:
         """The gradient of the queries."""
         return self.bags(self._weighted_by(grads), features=self.features).values()
+
+
+def step(lookups: Sequence[Lookup], grads: Sequence[Grads]) -> None:
+    """One step of a collection, with the sum of the gradients of several of its lookups."""
+    bags = lookups[0].bags
+    calls = [lookup.update_arguments(own) for lookup, own in zip(lookups, grads)]
+    if len(calls) == 1:
+        bags.update(*calls[0])
+    elif _can_join(lookups):  # A single update writes no gradient rows, and is much faster.
+        joined: dict[str, Array] = {}
+        for _, gradient in calls:
+            assert isinstance(gradient, KeyedTensor | Mapping)
+            joined |= gradient.to_dict() if isinstance(gradient, KeyedTensor) else gradient
+        bags.update(KeyedJaggedTensor.concat(batch.to(bags._device) for batch, _ in calls), joined)
+    else:
+        parts = [bags.gradients(*call) for call in calls]
+        bags.apply(sum(parts[1:], parts[0]))
+
+
+def _can_join(lookups: Sequence[Lookup]) -> bool:
+    """Whether the lookups read different features of one number of samples, as one batch would hold them."""
+    for lookup in lookups:
+        if isinstance(lookup, ShardedLookup) or lookup.schema.by_max or lookup.batch._inverse is not None:
+            return False
+    keys = [key for lookup in lookups for key in lookup.batch._keys]
+    sizes = {size for lookup in lookups for size in lookup.batch._strides}
+    num_ids = sum(len(lookup.batch._values) for lookup in lookups)
+    return len(set(keys)) == len(keys) and len(sizes) == 1 and num_ids <= MAX_BATCH

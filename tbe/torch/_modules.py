@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Iterable, Mapping
@@ -19,7 +20,7 @@ from tbe.distributed import ShardedEmbeddingBagCollection
 from tbe.torch import _internals, _state
 from tbe.torch._autograd import FusedLookup, InputGradient, UnfusedLookup
 from tbe.torch._batches import Batch, read_batch
-from tbe.torch._calls import Lookup, Scores
+from tbe.torch._calls import Lookup, Scores, ShardedLookup
 from tbe.torch._parameters import Holders, TableParameters, torch_table
 from tbe.torch._tensors import on_torch_stream, our_device, refuse_tracing, to_tensor, torch_device
 
@@ -97,8 +98,10 @@ class _TableModule(PickledByName, _internals.Module):
     def _look_up(
         self, data: Batch, weights: Tensor | None, features: Iterable[str] | None
     ) -> tuple[Schema, tuple[Tensor, ...]]:
-        schema = self._schema(features)
-        with on_torch_stream(self.bags._device):
+        # What is wrong on one rank must raise on all, or the others would wait for it.
+        together = self.bags._ranks.together() if self._sharded else contextlib.nullcontext()
+        with together, on_torch_stream(self.bags._device):
+            schema = self._schema(features)
             bags, parameters = self._in_use()
             batch, weights, shared = read_batch(data, weights, schema.features)
         if weights is not None and weights.requires_grad and torch.is_grad_enabled():
@@ -110,7 +113,8 @@ class _TableModule(PickledByName, _internals.Module):
                 raise ValueError(
                     "unpooled rows give no gradient to the weights of shared bags; use batch.expand()"
                 )
-        lookup = Lookup(bags, batch, schema, None if features is None else list(schema.keys))
+        kind = ShardedLookup if self._sharded else Lookup
+        lookup = kind(bags, batch, schema, None if features is None else list(schema.keys))
         return schema, self._run(lookup, parameters, shared, weights)
 
     def _run(
