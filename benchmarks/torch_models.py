@@ -214,8 +214,8 @@ def dlrm_step(workload: Workload, lr: float = 0.01) -> list[str]:
     np.testing.assert_allclose(*([step(0), step(1)] for step in steps.values()), rtol=1e-4)
     for own, other in zip(weights, theirs.tables.split_embedding_weights()):
         assert np.mean(np.abs(own - other.numpy()) > 1e-4) < 1e-3  # A gradient near 0 shows a sum's order.
-    label = f"TorchRec's DLRM: {workload.batch:,} samples, {len(configs)} tables, {workload.ids_per_bag} ids a bag"
-    return row(label, "FBGEMM's fused tables", *race(steps, rounds=7).values())
+    shape = f"{workload.batch:,} samples, {len(configs)} tables, {workload.ids_per_bag} ids a bag"
+    return row(f"TorchRec's DLRM: {shape}", "FBGEMM's fused tables", *race(steps, rounds=7).values())
 
 
 def movielens(epochs: int, negatives: int = 32, batch_size: int = 32) -> str:

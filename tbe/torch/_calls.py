@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jagged import KeyedJaggedTensor, KeyedTensor
 from jagged._containers.keyed_tensor import trusted_keyed_tensor
-from jagged.backend.dtypes import MAX_BATCH, Array
+from jagged.backend.dtypes import FLOAT32, MAX_BATCH, Array
 from tbe._calls.gradient import GradientLike
 from tbe._tables.schema import Schema
 from tbe.torch._batches import marked_as_current
@@ -117,7 +117,7 @@ def step(lookups: Sequence[Lookup], grads: Sequence[Grads]) -> None:
         for _, gradient in calls:
             assert isinstance(gradient, KeyedTensor | Mapping)
             joined |= gradient.to_dict() if isinstance(gradient, KeyedTensor) else gradient
-        bags.update(KeyedJaggedTensor.concat(batch.to(bags._device) for batch, _ in calls), joined)
+        bags.update(_join([batch.to(bags._device) for batch, _ in calls]), joined)
     else:
         parts = [bags.gradients(*call) for call in calls]
         bags.apply(sum(parts[1:], parts[0]))
@@ -126,9 +126,23 @@ def step(lookups: Sequence[Lookup], grads: Sequence[Grads]) -> None:
 def _can_join(lookups: Sequence[Lookup]) -> bool:
     """Whether the lookups read different features of one number of samples, as one batch would hold them."""
     for lookup in lookups:
-        if isinstance(lookup, ShardedLookup) or lookup.schema.by_max or lookup.batch._inverse is not None:
+        if isinstance(lookup, ShardedLookup) or lookup.schema.by_max is not None:
+            return False
+        if lookup.batch._inverse is not None or lookup.batch._values.dtype.kind != "i":
             return False
     keys = [key for lookup in lookups for key in lookup.batch._keys]
     sizes = {size for lookup in lookups for size in lookup.batch._strides}
     num_ids = sum(len(lookup.batch._values) for lookup in lookups)
     return len(set(keys)) == len(keys) and len(sizes) == 1 and num_ids <= MAX_BATCH
+
+
+def _join(batches: list[KeyedJaggedTensor]) -> KeyedJaggedTensor:
+    """The keys of all the batches. If some have weights, the others get ones."""
+    if any(batch._weights is not None for batch in batches):
+        batches = [
+            batch.with_weights(batch._device.xp.ones(len(batch._values), FLOAT32))
+            if batch._weights is None
+            else batch
+            for batch in batches
+        ]
+    return KeyedJaggedTensor.concat(batches)

@@ -72,6 +72,19 @@ def test_weights_and_an_output_that_reaches_no_loss(device, fused, features):
     assert_same_step(ours, twin)
 
 
+@pytest.mark.parametrize("weighted", [True, False])
+def test_two_calls_for_different_features_share_the_step(device, weighted):
+    ours, twin = made(device)
+    batch = random_batch(0)
+    first, second = (torch.tensor(batch[key].values()) for key in "ab")
+    weights = torch.linspace(-1, 2, len(first)) if weighted else torch.ones(len(first))
+    rows = ours({"a": batch["a"]}, weights if weighted else None, features=["a"])
+    rows |= ours({"b": batch["b"]}, features=["b"])
+    (loss_of(rows["a"]) + loss_of(rows["b"])).backward()
+    (loss_of(twin(first) * weights[:, None]) + loss_of(twin(second))).backward()
+    assert_same_step(ours, twin)
+
+
 def test_a_quantized_collection_serves():
     (ours, _), batch = made(), random_batch(0)
     served = EmbeddingModule(tbe.quantize(ours.bags, 8), fused=True)
