@@ -121,14 +121,18 @@ class Padded(SASRec):
     def __init__(self, rows: np.ndarray, sparse: bool) -> None:
         super().__init__()
         self.rows = rows.copy()  # NumPy's memory is on huge pages, as ours is.
-        self.table = nn.Embedding.from_pretrained(torch.from_numpy(self.rows), freeze=False, sparse=sparse)
+        self.table = nn.Embedding.from_pretrained(torch.from_numpy(self.rows), freeze=False, sparse=True)
+        self.sparse = sparse
         self.optimizers.append(torch.optim.Adagrad([self.table.weight], TABLE_LR, eps=EPS, fused=not sparse))
 
     def queries(self, batch: Sequences) -> Tensor:
         return self.transform(self.table(batch.padded_items), batch.padded_ages, padded_attention)[batch.real]
 
     def logits(self, queries: Tensor, candidates: Tensor) -> Tensor:
-        return torch.bmm(queries[:, None], self.table(candidates).mT)[:, 0]
+        """For a dense gradient, `index_select` is the fastest way. The inputs' sparse one is added to it."""
+        ids = candidates.flatten()
+        rows = self.table(ids) if self.sparse else self.table.weight.index_select(0, ids)
+        return torch.bmm(rows.unflatten(0, candidates.shape), queries[:, :, None])[:, :, 0]
 
 
 def first_rows(count: int) -> np.ndarray:

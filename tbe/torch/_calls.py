@@ -11,6 +11,7 @@ from torch import Tensor
 from jagged import KeyedJaggedTensor, KeyedTensor
 from jagged._containers.keyed_tensor import trusted_keyed_tensor
 from jagged.backend.dtypes import FLOAT32, MAX_BATCH, Array
+from tbe._calls.batch import checked_batch, kernel_batch
 from tbe._calls.gradient import GradientLike
 from tbe._tables.schema import Schema
 from tbe.torch._batches import marked_as_current
@@ -102,8 +103,14 @@ class Scores(Lookup):
         return self._weighted_by(grads), self._queries()
 
     def input_gradient(self, grads: Grads) -> Array:
-        """The gradient of the queries."""
-        return self.bags(self._weighted_by(grads), features=self.features).values()
+        """The gradient of the queries: a lookup, but in float32 whatever the `output_dtype`."""
+        bags = self.bags
+        bags._catch_up()
+        with bags._queue, bags._ordering:
+            plan = bags._plan_of_features(self.features)
+            batch = checked_batch(plan, self._weighted_by(grads))
+            out = bags._device.rows(tuple(self.queries.shape), FLOAT32)
+            return bags._device.call(bags._look_up, plan, batch, kernel_batch(plan, batch), out)
 
 
 def step(lookups: Sequence[Lookup], grads: Sequence[Grads]) -> None:

@@ -83,7 +83,7 @@ def test_clearing_the_state_starts_the_dense_layers_afresh_too():
 def test_bad_arguments():
     model, optimizer, _ = made()
     with pytest.raises(ValueError, match="table 'a' a second time.*dense_parameters"):
-        TableOptimizer(model, dense=torch.optim.SGD(model.parameters()))
+        TableOptimizer(model, dense=torch.optim.SGD(model.parameters(), lr=0.1))
     with pytest.raises(ValueError, match="a second time"):
         optimizer.add_param_group({"params": [model[0].a.weight]})
     with pytest.raises(TypeError, match="without a closure, got LBFGS"):

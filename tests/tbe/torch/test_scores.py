@@ -80,6 +80,13 @@ def test_the_queries_gradient_alone_steps_nothing_and_needs_no_training():
     assert ours.bags.step == 0
 
 
+def test_a_half_precision_output_does_not_round_the_queries_gradient():
+    bags = EmbeddingBagCollection([Table("a", 1, DIM, init=np.ones((1, DIM)))], output_dtype="float16")
+    queries = torch.ones(1, DIM, requires_grad=True)
+    (1e-9 * EmbeddingBagModule(bags, fused=True).scores({"a": [0]}, {"a": queries})["a"]).backward()
+    assert torch.equal(queries.grad, torch.full((1, DIM), 1e-9))
+
+
 def test_bad_arguments():
     ours, _ = made(fused=True)
     queries = torch.ones(2, DIM)

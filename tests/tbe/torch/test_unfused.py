@@ -334,6 +334,7 @@ def test_bad_arguments(tmp_path):
         ours(random_batch(0))
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs PyTorch 2.10")
 def test_a_float16_table_with_float32_gradients_under_grad_scaler():
     bags = EmbeddingBagCollection([Table("a", 2, DIM, dtype="float16", init="zeros")], optimizer=SGD(lr=0.5))
     ours, scaler = EmbeddingBagModule(bags, fused=False), torch.amp.GradScaler("cpu")
