@@ -14,7 +14,6 @@ from jagged._arguments import ArrayLike
 from jagged._containers.convert.torchrec import from_torchrec
 from jagged._containers.keyed_jagged_tensor import as_batch
 from jagged._containers.marks import FUNCTION_MARK
-from jagged.backend.dtypes import Array
 from tbe._tables.schema import Schema
 from tbe._tables.store import Contents
 from tbe.torch._tensors import array_on, our_device, to_array
@@ -55,7 +54,7 @@ def read_batch(
     return _with_weights(batch, weights), weights, [*shared, weights]
 
 
-def _as_ids(key: str, ids: object) -> Array:
+def _as_ids(key: str, ids: Tensor | JaggedTensor | ArrayLike) -> JaggedTensor | ArrayLike:
     if not isinstance(ids, Tensor):
         return ids
     if ids.is_nested or ids.layout != torch.strided:

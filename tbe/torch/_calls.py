@@ -120,7 +120,7 @@ def step(lookups: Sequence[Lookup], grads: Sequence[Grads]) -> None:
     if len(calls) == 1:
         bags.update(*calls[0])
     elif _can_join(lookups):  # A single update writes no gradient rows, and is much faster.
-        joined: dict[str, Array] = {}
+        joined: dict[str, Any] = {}
         for _, gradient in calls:
             assert isinstance(gradient, KeyedTensor | Mapping)
             joined |= gradient.to_dict() if isinstance(gradient, KeyedTensor) else gradient

@@ -71,7 +71,7 @@ def _write(bags: Tables, restore: Restore) -> None:
 def _write_encoders(bags: Tables, encoders: Mapping[Encoder, Encoder]) -> None:
     for name, store in list(bags._contents.stores.items()):
         live = store.encoder
-        if live in encoders and encoders[live]._mark() != live._mark():
+        if live is not None and live in encoders and encoders[live]._mark() != live._mark():
             # Ids get other rows, so earlier batches and their gradients are stale.
             retired = store.with_encoder(encoders[live], renumbered=True)
             bags._replace_store(dataclasses.replace(retired, encoder=live))
@@ -103,7 +103,7 @@ def _encoder_as_tensor(encoder: Encoder) -> Tensor:
     description["has_slots"] = False  # The hash index is built again.
     arrays.pop("slots", None)
     file = io.BytesIO()
-    np.savez(file, description=json.dumps(description), **arrays)
+    np.savez(file, description=json.dumps(description), **arrays)  # type: ignore[arg-type]
     return torch.from_numpy(np.frombuffer(file.getbuffer(), np.uint8))
 
 

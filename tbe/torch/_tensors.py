@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -96,7 +97,7 @@ def computed(device: Device, compute: Callable[[], Iterable[Array]]) -> tuple[Te
         blocks[block.data_ptr()] = block
         return cuda.MemoryPointer(cuda.UnownedMemory(block.data_ptr(), size, block, place.index), 0)
 
-    def in_its_block(array: Array) -> Tensor:
+    def in_its_block(array: Any) -> Tensor:
         block = blocks.get(array.data.mem.ptr)
         if block is None or not array.size or not array.flags.c_contiguous:
             return to_tensor(array).clone()
