@@ -22,11 +22,13 @@ from numba.core.caching import NullCache
 from numba.core.codegen import JITCodeLibrary, get_host_cpu_features
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import PassManager
+from numba.core.compiler_machinery import PassManager, register_pass
 from numba.core.dispatcher import Dispatcher
 from numba.core.imputils import lower_builtin
+from numba.core.ir import Var
+from numba.core.lowering import Lower
 from numba.core.registry import cpu_target
-from numba.core.typed_passes import NopythonRewrites
+from numba.core.typed_passes import NativeLowering, NopythonRewrites
 from numba.core.typing.templates import AbstractTemplate, Signature, infer_global
 from numba.core.untyped_passes import InlineClosureLikes
 from numba.extending import register_jitable
@@ -139,6 +141,68 @@ class _HelperLibrary(_KernelLibrary):
         self._finalized = True
 
 
+class _Lower(Lower):
+    """Numba's translation to LLVM IR, with shorter forms of the two things that make up most of that IR."""
+
+    def delvar(self, name: str) -> None:
+        """Numba clears a dead variable, which only reference counts need."""
+
+    def _element(self, array: Var, index: Var) -> ir.Value | None:
+        """The address of a number in a contiguous array, or None for any other kind of indexing."""
+        kind = self.typeof(array.name)
+        index_kind = self.typeof(index.name)
+        is_tuple = isinstance(index_kind, types.BaseTuple)
+        index_kinds = list(index_kind) if is_tuple else [index_kind]
+        if not (
+            type(kind) is types.Array
+            and kind.layout == "C"
+            and kind.aligned
+            and isinstance(kind.dtype, types.Integer | types.Float)
+            and len(index_kinds) == kind.ndim > 0
+            and all(isinstance(each, types.Integer) for each in index_kinds)
+            and not self.context.enable_boundscheck
+        ):
+            return None
+        builder = self.builder
+        fields = self.context.data_model_manager[kind]
+        value = self.loadvar(array.name)
+        shape = fields.get(builder, value, "shape")
+        indices = self.loadvar(index.name)
+        offset = None
+        for axis, each in enumerate(index_kinds):
+            length = builder.extract_value(shape, axis)
+            position = builder.extract_value(indices, axis) if is_tuple else indices
+            position = self.context.cast(builder, position, each, types.intp if each.signed else types.uintp)
+            if each.signed:  # A negative index counts from the end.
+                negative = builder.icmp_signed("<", position, position.type(0))
+                position = builder.select(negative, builder.add(position, length), position)
+            offset = position if offset is None else builder.add(builder.mul(offset, length), position)
+        return builder.gep(fields.get(builder, value, "data"), [offset])
+
+    def lower_getitem(
+        self, kind: types.Type, expr: object, array: Var, index: Var, call: Signature
+    ) -> ir.Value:
+        address = self._element(array, index)
+        if address is None:
+            return super().lower_getitem(kind, expr, array, index, call)
+        return self.context.cast(self.builder, self.builder.load(address), call.return_type, kind)
+
+    def lower_setitem(self, array: Var, index: Var, value: Var, call: Signature) -> None:
+        address = self._element(array, index)
+        if address is None:
+            super().lower_setitem(array, index, value, call)
+        else:
+            dtype = self.typeof(array.name).dtype
+            stored = self.context.cast(self.builder, self.loadvar(value.name), self.typeof(value.name), dtype)
+            self.builder.store(stored, address)
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Lowering(NativeLowering):
+    _name = "jagged_lowering"
+    lowering_class = _Lower
+
+
 class _HelperCompiler(compiler.Compiler):
     """Numba's compiler, less its passes for closures and array expressions, which kernels never have."""
 
@@ -150,7 +214,11 @@ class _HelperCompiler(compiler.Compiler):
         state.library.enable_object_caching()
         pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(state)
         needless = (InlineClosureLikes, NopythonRewrites)
-        pipeline.passes[:] = [entry for entry in pipeline.passes if entry[0] not in needless]
+        pipeline.passes[:] = [
+            (_Lowering if step is NativeLowering else step, description)
+            for step, description in pipeline.passes
+            if step not in needless
+        ]
         pipeline.finalize()
         return [pipeline]
 
