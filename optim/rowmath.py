@@ -1,6 +1,8 @@
 """The maths that a rule or a loss may use, beside `+ - * / **`, comparisons and `& | ~`.
 
-Each function takes rows, per-row values and plain numbers, in a kernel and in NumPy alike.
+Each function takes rows, per-row values and plain numbers, in a kernel and in NumPy alike. Two things differ
+in a kernel. A comparison is the number 0 or 1, so adding two counts them, where NumPy would take their `|`.
+And common exponents, such as 2 and 0.5, become products and roots, so each of those compiles once more.
 
 >>> import numpy as np
 >>> g = np.array([3.0, -4.0], "float32")
@@ -102,7 +104,8 @@ def maximum(a: Row, b: Row) -> Row:
 
 def clip(x: Row, low: Row, high: Row) -> Row:
     """Each element held within [low, high]."""
-    return minimum(maximum(x, low), high)
+    # This `where` changes no value. It gives `x` the whole gradient at a bound, as PyTorch does.
+    return where((x >= low) & (x <= high), x, minimum(maximum(x, low), high))
 
 
 def where(condition: Row, chosen: Row, other: Row) -> Row:

@@ -120,7 +120,7 @@ def sorted_pairs(bags: IdBags, name: str, num_items: int, device: Device) -> IdB
         pairs = firsts.repeat(np.diff(offsets)) + ids
     else:
         pairs = segment_repeat(firsts, offsets, None, len(ids)) + ids
-    pairs.sort()
+    device.sort(pairs)
     return IdBags(pairs, offsets)
 
 

@@ -147,6 +147,6 @@ def cut(device: Device, buffers: Buffers, best: Array, tolerated: int, expected:
 
 def scores_and_numbers(device: Device, best: Array) -> tuple[Array, Array]:
     """Sort each row of keys, and take them apart. `NO_KEY` gives -inf and -1."""
-    best.sort()
+    device.sort(best)
     scores = np.float32(0) - _ordered((best >> 32).astype(INT32)).view(FLOAT32)
     return scores, device.xp.where(best == NO_KEY, -1, best & MAX_CANDIDATES)

@@ -44,7 +44,7 @@ def check_gradient(loss: Callable[[Arrays], float], outputs: Outputs, gradient: 
     `outputs` is a lookup's result, or a dict of arrays. `loss` takes a dict of float64 NumPy arrays, and
     returns a number. `gradient` is what `update` would get; the outputs that it leaves out are not checked.
     The error names each wrong key, and says if only its sign or a constant factor is wrong.
-    `loss` is called at most 14 times for each key and twice more, whatever the size of the batch.
+    `loss` is called at most 14 times for each key and three times more, whatever the size of the batch.
 
     >>> outputs = {"user": np.float32([[1, 2], [3, 4]])}
     >>> def loss(rows):
@@ -79,6 +79,8 @@ def check_gradient(loss: Callable[[Arrays], float], outputs: Outputs, gradient: 
         slopes = _slopes(loss, point, key, g, value, rounding)
         if fault := _diagnose(slopes, g, tolerance):
             faults.append(f"the gradient of {key!r} {fault}")
+    if faults and _seems_rounded_to_float32(loss, point):
+        raise TypeError("the loss must compute in float64 for finite differences, but rounds to float32")
     if faults:
         raise ValueError("; ".join(faults))
 
@@ -140,6 +142,12 @@ def _evaluate(loss: Callable[[Arrays], float], point: Arrays) -> float:
     if not np.isfinite(result).all():
         raise ValueError(f"the loss is {result.item()} at the outputs, or just beside them")
     return float(result.item())
+
+
+def _seems_rounded_to_float32(loss: Callable[[Arrays], float], point: Arrays) -> bool:
+    """At rows that need float64, a result that fits float32 exactly has been rounded to it."""
+    value = _evaluate(loss, {key: x + 1e-3 / np.e for key, x in point.items()})
+    return value != round(value, 4) and value == float(np.float32(value))
 
 
 def _directions(x: np.ndarray, g: np.ndarray) -> Iterator[np.ndarray]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from jagged._arguments import ArrayLike
 from jagged._containers.keyed_jagged_tensor import BatchLike
 from jagged.backend.devices import follows_data, to_host
@@ -68,7 +70,7 @@ class Minimizes(Tables):
             self._step(plan, batch, ids, rows, max_gradient)
         except ValueError:
             status = to_host(ids.status)
-            if not status[NOT_FINITE]:
+            if not status[NOT_FINITE] or np.isfinite(to_host(losses)).all():
                 raise
             # The row of zeros that stands in for a bad id may be the cause.
             if status[BAD_IDS] and plan.settings.bounds_check == "raise":

@@ -172,7 +172,7 @@ def group_by_row(plan: Plan, batch: KernelBatch) -> Runs:
     first_keys, on_host = plan.cache["first keys"]
 
     pairs = linearize(plan, batch, first_keys, skipped_key=on_host[-1])
-    pairs.keys.sort()  # Equal pairs are interchangeable, so the order of every sum is fixed.
+    device.sort(pairs.keys)  # Equal pairs are interchangeable, so the order of every sum is fixed.
     places = len(pairs.keys) - 1
     most_runs = min(places, on_host[-1])
     runs = Runs(pairs, first_keys, device.rows((RUN_SIZE * most_runs,), INT64), device.xp.zeros(1, INT64))

@@ -1,5 +1,7 @@
 """`tbe.check_gradient` passes right gradients, and says what is wrong with the others."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,6 +12,7 @@ from jagged import KeyedTensor
 from tbe import EmbeddingBagCollection, EmbeddingCollection, Table, check_gradient
 
 KEYS = ["user", "liked", "other"]
+CALLS = itertools.count()
 
 
 def outputs_of(samples, dim=8, size=0.3, seed=0):
@@ -55,7 +58,7 @@ def test_one_wrong_element_of_a_large_batch_is_found_in_few_calls():
     gradient["other"][1234, 5] += 0.5
     with pytest.raises(ValueError, match="^the gradient of 'other' does not match"):
         check_gradient(lambda rows: calls.append(1) or bpr(rows), outputs, gradient)
-    assert len(calls) <= 2 + 14 * len(KEYS)
+    assert len(calls) <= 3 + 14 * len(KEYS)
 
 
 def test_a_mean_in_place_of_a_sum_is_pointed_out():
@@ -114,9 +117,15 @@ RIGHT = bpr_gradient(OUTPUTS)
         (lambda rows: rows["user"].sum(axis=1), RIGHT, "one number"),
         (lambda rows: np.float32(bpr(rows)), RIGHT, "float64"),
         (lambda rows: np.nan, RIGHT, "the loss is nan"),
-        (lambda rows, noise=iter([0.0, 1.0]).__next__: bpr(rows) + noise(), RIGHT, "two results"),
+        (lambda rows: bpr(rows) + next(CALLS), RIGHT, "two results"),
     ],
 )
 def test_what_cannot_be_checked_is_refused(loss, gradient, message):
     with pytest.raises((ValueError, TypeError), match=message):
         check_gradient(loss, OUTPUTS, gradient)
+
+
+def test_a_loss_that_rounds_to_float32_inside_is_named():
+    rows = {"a": np.random.default_rng(0).standard_normal((4, 3), np.float32)}
+    with pytest.raises(TypeError, match="float64"):
+        check_gradient(lambda r: float((r["a"].astype("f4") ** 2).sum()), rows, {"a": 2 * rows["a"]})

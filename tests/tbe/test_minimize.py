@@ -315,3 +315,17 @@ def test_ctrl_c_while_the_loss_runs_leaves_no_trace():
         bags.minimize(loss, IDS)
     assert snapshot(bags) == before
     bags.minimize(bpr, IDS)
+
+
+def test_clip_passes_the_whole_gradient_at_its_bounds(device):
+    table = Table("a", 1, 4, init=[[-1, 0, 1, 2]])
+    bags = EmbeddingBagCollection([table], optimizer=SGD(lr=1), device=device)
+    bags.minimize(lambda rows: rowmath.sum(rowmath.clip(rows["a"], 0, 1)), {"a": [0]})
+    assert host(bags.weights("a")).tolist() == [[-1, -1, 0, 2]]
+
+
+def test_a_nan_weight_that_reaches_no_loss_is_named():
+    bags = EmbeddingBagCollection([Table("a", 3, 4)])
+    batch = KeyedJaggedTensor(["a", "c"], [1, 2], [1, np.nan], lengths=[1, 1])
+    with pytest.raises(ValueError, match="the batch's weights"):
+        bags.minimize(lambda rows: rowmath.sum(rows["a"]), batch)

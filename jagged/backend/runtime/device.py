@@ -109,6 +109,10 @@ class Device(abc.ABC):
         """Run `kernel` on each item. The arguments are those of `prepare`."""
         self.prepare(kernel, items, *arguments, lanes=lanes, work=work)()
 
+    def sort(self, array: Array) -> None:
+        """Sort in place, along the last axis."""
+        array.sort()
+
     def call(self, function: Callable[..., Result], /, *arguments: object, **options: object) -> Result:
         """Call `function` with this device current, which operators on its arrays need."""
         return function(*arguments, **options)
