@@ -31,7 +31,7 @@ plugins:
           paths: [.]
           options:
             allow_inspection: false
-            extensions: [docs/reference/examples.py]
+            extensions: [docs/reference/docstrings.py]
             docstring_style: null
             filters: ["!^_", "^__(call|getitem)__$"]
             inherited_members: true
