@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Self
@@ -13,7 +14,7 @@ from jagged._arguments import ArrayLike, DeviceLike, as_keys, as_numbers, checke
 from jagged._columns.messages import brief, look_up
 from jagged._containers import html
 from jagged._containers.printing import abridged
-from jagged._containers.pytree import register_with_jax, to_jax
+from jagged._containers.pytree import register_pytree, to_jax
 from jagged._containers.state import State, Stateful, derived
 from jagged.backend.devices import (
     CPU,
@@ -50,7 +51,7 @@ class KeyedTensor(Stateful):
     def __init__(
         self, keys: Iterable[str], length_per_key: Iterable[int], values: ArrayLike, key_dim: int = 1
     ) -> None:
-        register_with_jax(KeyedTensor)
+        _register_with_jax()
         self._keys = as_keys(keys)
         self._length_per_key = tuple(checked_integer(n, "each of length_per_key") for n in length_per_key)
         self._values, self._key_dim = _with_axis(values, "values", key_dim)
@@ -77,7 +78,7 @@ class KeyedTensor(Stateful):
         return cls(keys, [block.shape[key_dim] for block in blocks], _side_by_side(blocks, key_dim), key_dim)
 
     def _restore(self, state: State) -> None:
-        register_with_jax(KeyedTensor)
+        _register_with_jax()
         super()._restore(state)
 
     @derived
@@ -197,13 +198,19 @@ def trusted_keyed_tensor(
     keys: tuple[str, ...], dims: tuple[int, ...], values: Array, device: Device | None = None
 ) -> KeyedTensor:
     """A tensor made with no checks and no copies."""
-    register_with_jax(KeyedTensor)
+    _register_with_jax()
     tensor = KeyedTensor.__new__(KeyedTensor)
     tensor._keys = keys
     tensor._length_per_key = dims
     tensor._values = values
     tensor._device = device or device_of(values)
     return tensor
+
+
+def _register_with_jax() -> None:
+    """Each new tensor checks for JAX, since a program may import it before or after this library."""
+    if hasattr(sys.modules.get("jax"), "tree_util"):
+        register_pytree(KeyedTensor)
 
 
 def _with_axis(data: ArrayLike, name: str, key_dim: int) -> tuple[Array, int]:

@@ -20,14 +20,9 @@ class _Layout(NamedTuple):
     device: Device
 
 
-def register_with_jax(cls: type) -> None:
-    """Tell JAX about the class, if the program has imported JAX by now."""
-    if hasattr(sys.modules.get("jax"), "tree_util"):
-        _register(cls)
-
-
 @functools.cache
-def _register(cls: type) -> None:
+def register_pytree(cls: type) -> None:
+    """Tell JAX, which must be imported already, how to take a tensor apart and put it together."""
     register = sys.modules["jax"].tree_util.register_pytree_node
     with contextlib.suppress(ValueError):  # Another thread, or the program, has registered it already.
         register(cls, _flatten, functools.partial(_unflatten, cls))
