@@ -239,6 +239,6 @@ def sort_chunks(plan: Plan, batch: KernelBatch, first_ids: Array, num_threads: i
     cut, arguments = _cut.call(variant, batch, plan.first_features, first_ids, runs, scratch.chunks)
     cut(0, num_threads, *arguments)
     threads.run([_first_round.call(variant, batch, runs, scratch)], num_threads)
-    if runs.first_parts[-1] > len(plan.stores):
+    if runs.first_parts.item(-1) > len(plan.stores):
         threads.run([_second_round.call(None, runs, scratch)], num_threads)
     return runs

@@ -28,17 +28,24 @@ _ONE = np.float32(1)
 _BYTES_PER_ID = 64  # Sorting an id takes about as long as moving this much.
 
 
+@DirectKernel
+def _count_ids(thread: int, threads: int, batch: KernelBatch, first_ids: Array) -> None:
+    """Count the ids before each feature. The offsets are not checked yet, so each count is held in range."""
+    for f in range(len(batch.features)):
+        first_bag = batch.features[f, FIRST_BAG]
+        size = batch.offsets[first_bag + batch.features[f, BAGS]] - batch.offsets[first_bag]
+        first_ids[f + 1] = first_ids[f] + max(0, min(size, len(batch.ids)))
+
+
 def group_by_row(plan: Plan, batch: KernelBatch) -> Runs:
     """Check every id, and sort. Nothing is written to the tables."""
     most_pairs = plan.copies * len(batch.ids)
     if most_pairs * _BYTES_PER_ID < 2 * threads.BYTES_PER_THREAD:  # Counting them would not repay its time.
         return sort_tables(plan, batch, most_pairs)
 
-    first_bags = batch.features[:, FIRST_BAG]
-    sizes = batch.offsets[first_bags + batch.features[:, BAGS]] - batch.offsets[first_bags]
-    first_ids = np.zeros(len(sizes) + 1, np.int64)
-    # The offsets are not checked yet, so hold the sizes in range.
-    first_ids[1:] = np.minimum(np.maximum(sizes, 0), len(batch.ids)).cumsum(dtype=np.int64)
+    first_ids = np.zeros(len(batch.features) + 1, np.int64)
+    variant = (batch.ids.dtype, batch.offsets.dtype)
+    threads.run([_count_ids.call(variant, batch, first_ids)], 1)
     num_threads = threads.threads_for(first_ids.item(-1) * _BYTES_PER_ID)
     if num_threads == 1:
         return sort_tables(plan, batch, first_ids.item(-1))
