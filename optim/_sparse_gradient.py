@@ -70,6 +70,8 @@ class SparseGradient(PickledByName):
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to __rmul__
     _known_finite = False  # If a collection has checked the values, `apply` need not wait for a GPU to do so.
+    # For each batch that it came from: the encoder's mark, and the rows. `apply` refuses them once stale.
+    _origins: tuple[tuple[tuple[int, int], Array], ...] = ()
 
     @follows_data
     def __init__(self, rows: ArrayLike, values: ArrayLike) -> None:
@@ -138,14 +140,18 @@ class SparseGradient(PickledByName):
         sums = device.rows((len(rows), dim), FLOAT32)
         arguments = (self._values, other._values, order, starts, sums)
         device.launch(_merge, len(rows), *arguments, lanes=lanes_for(dim), work=2 * sums.nbytes)
-        return trusted_gradient(rows, sums, below, self._known_finite and other._known_finite)
+        total = trusted_gradient(rows, sums, below, self._known_finite and other._known_finite)
+        total._origins = self._origins + other._origins
+        return total
 
     @follows_data
     def __mul__(self, factor: float) -> SparseGradient:
         if not isinstance(factor, numbers.Real):
             return NotImplemented
         known_finite = self._known_finite and abs(float(factor)) < _LARGEST_TRUSTED_FACTOR
-        return trusted_gradient(self._rows, self._values * float(factor), self._below, known_finite)
+        scaled = trusted_gradient(self._rows, self._values * float(factor), self._below, known_finite)
+        scaled._origins = self._origins
+        return scaled
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -158,7 +164,9 @@ class SparseGradient(PickledByName):
         SparseGradient.__init__(self, state["_rows"], move(state["_values"], device))
 
     def __copy__(self) -> SparseGradient:
-        return trusted_gradient(self._rows, self.values, self._below)
+        twin = trusted_gradient(self._rows, self.values, self._below)
+        twin._origins = self._origins
+        return twin
 
     def __deepcopy__(self, memo: dict[int, object]) -> SparseGradient:
         return self * 1

@@ -99,7 +99,7 @@ def _require_exact(times: np.ndarray, name: str) -> None:
     if len(coarse):
         raise ValueError(
             f"{name} holds {coarse[0]}, where {times.dtype} counts in steps of {abs(np.spacing(coarse[0]))}, "
-            "so it may have been rounded; read the times as integers, float64 or datetimes"
+            "so it may have been rounded; read the times as integers or datetimes"
         )
 
 
@@ -139,7 +139,12 @@ def rounded_up(before: Times, log: Times, name: str) -> np.ndarray:
     if before.kind != log.kind and ticks.size and log.ticks.size:
         raise TypeError(f"{name} holds {before.kind}, but the log's times are {log.kind}")
     if ticks.dtype.kind == "f":
-        return ticks if log.ticks.dtype.kind == "f" else _saturated(np.ceil(ticks))
+        if log.ticks.dtype.kind == "f":
+            return ticks
+        coarse = ticks[(ticks >= 2.0**53) & (ticks < 2.0**63)]
+        if len(coarse) and log.ticks.size and log.ticks.max() >= 2**53:  # as in nanoseconds since 1970
+            _require_exact(coarse, name)
+        return _saturated(np.ceil(ticks))
     if log.ticks.dtype.kind == "f":
         nearest = ticks.astype(np.float64)
         return np.where(_saturated(nearest) < ticks, np.nextafter(nearest, np.inf), nearest)

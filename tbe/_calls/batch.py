@@ -1,12 +1,14 @@
 """From the batch that a user passes to the bare arrays that kernels take."""
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
 from jagged import IdMap, KeyedJaggedTensor
 from jagged._containers.keyed_jagged_tensor import BatchLike, as_batch, trusted_batch
-from jagged.backend.devices import CPU, Device
+from jagged._containers.marks import Mark
+from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH, Array
 from tbe._calls import sharing
 from tbe._tables.fields import BAD_BATCH, STATUS_SIZE, KernelBatch
@@ -36,28 +38,33 @@ def require_current_rows(batch: KeyedJaggedTensor, feature: str, store: Store) -
     """Refuse raw ids that would be taken for rows, and rows that now belong to other ids."""
     encoder = store.encoder
     assert encoder is not None
+    store.require_own_encoder()
     mark = batch._marks.get(feature)
-    if mark is None:
-        if encoder._takes_integers() and feature in batch._keys:
-            raise ValueError(
-                f"feature {feature!r} has not been encoded, and table {store.table.name!r} cannot tell the "
-                f"raw ids of its {type(encoder).__name__} from rows; pass bags.encode(data), or "
-                f"bags.encode(data, rows=[{feature!r}]) if these are rows already"
-            )
-        return
+    if mark is not None:
+        require_same_owners(store, mark, f"feature {feature!r}", lambda: batch[feature].values())
+    elif encoder._takes_integers() and feature in batch._keys:
+        raise ValueError(
+            f"feature {feature!r} has not been encoded, and table {store.table.name!r} cannot tell the "
+            f"raw ids of its {type(encoder).__name__} from rows; pass bags.encode(data), or "
+            f"bags.encode(data, rows=[{feature!r}]) if these are rows already"
+        )
+
+
+def require_same_owners(store: Store, mark: Mark, name: str, get_rows: Callable[[], Array]) -> None:
+    """Refuse rows that have gone to other ids since `mark`. They are read only if some row has."""
     token, clock = mark
     if token in store.retired_encoders:
         raise ValueError(
-            f"feature {feature!r} was encoded before table {store.table.name!r} got an encoder that gives "
+            f"{name} was encoded before table {store.table.name!r} got an encoder that may give "
             "its ids other rows; encode the raw ids again"
         )
     # A plain function has no token, and nothing is known of when its rows were valid.
-    if token and isinstance(encoder, IdMap) and clock < encoder.evicted:
-        rows = batch[feature].to("cpu").values()
-        if (stale := encoder._changed_since(rows, clock)).any():
+    if token and isinstance(store.encoder, IdMap) and clock < store.encoder.evicted:
+        rows = to_host(get_rows())
+        if (stale := store.encoder._changed_since(rows, clock)).any():
             raise ValueError(
                 f"the batch is stale: row {rows[stale][0]} of table {store.table.name!r} has been given to "
-                f"another id since feature {feature!r} was encoded; encode the raw ids again"
+                f"another id since {name} was encoded; encode the raw ids again"
             )
 
 

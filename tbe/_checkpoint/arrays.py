@@ -15,8 +15,10 @@ import numpy as np
 from jagged import JaggedTensor
 from jagged._arguments import ArrayLike, as_array
 from jagged._storage.tensor_file import TensorFile, namespaced
+from jagged.backend.devices import to_host
 from jagged.backend.dtypes import Array
 from optim import State
+from tbe._tables.store import Contents
 
 UserArrays: TypeAlias = Mapping[str, ArrayLike | JaggedTensor | State]
 
@@ -82,6 +84,12 @@ def array_tensors(arrays: UserArrays) -> dict[str, Array]:
         tensors |= namespaced(_PART, {str(place): part for place, part in enumerate(parts)})
         tensors[f"{_LAYOUT}.{_PART}"] = np.frombuffer(json.dumps(layouts).encode(), np.uint8)
     return tensors
+
+
+def replace_kept(contents: Contents, saved: Mapping[str, Array]) -> None:
+    """After a save with new arrays, a later save must not bring back those of the file that was loaded."""
+    if contents.arrays:
+        contents.arrays = {name: np.array(to_host(array)) for name, array in saved.items()}
 
 
 def array_names(file: TensorFile) -> list[str]:

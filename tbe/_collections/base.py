@@ -155,9 +155,12 @@ class Tables:
 
         It never returns the unknown row, a row that no id has, or the padding row.
         """
+        if watcher := self._watcher():
+            watcher.follow()
         self._catch_up()
         with self._queue, self._ordering:
             store = self._contents.store(table)
+            store.require_own_encoder()
             return ranking.top_k(
                 store, queries, k, bias=bias, exclude=exclude, allow=allow, among=among, metric=metric
             )
@@ -206,6 +209,8 @@ class Tables:
             watcher.follow()
         with self._lock:
             self._catch_up()
+            for store in self._contents.stores.values():
+                store.require_own_encoder()
             # A signal handler may save in the middle of another call, since no write is ever under way then.
             with contextlib.nullcontext() if self._busy.locked() else self._busy:
                 self._device.call(self._order_streams)  # The reader waits for earlier steps,

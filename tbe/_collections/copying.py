@@ -10,7 +10,7 @@ from jagged._ids.id_map import ADMITTING
 from jagged._storage.files import FilePath
 from jagged.backend.devices import CPU, Device, follows_data, get_device
 from jagged.pickling import PickledByName, collection_state
-from tbe._checkpoint.arrays import UserArrays, array_tensors
+from tbe._checkpoint.arrays import UserArrays, array_tensors, replace_kept
 from tbe._checkpoint.collection import write
 from tbe._checkpoint.contents import describe, restore, to_json
 from tbe._collections import display
@@ -71,7 +71,7 @@ class Copyable(Tables, PickledByName):
 
         It holds the tables, their state and encoders, and your own `arrays` for `tbe.load_arrays`: arrays,
         `JaggedTensor`s and a dense optimizer's `State`. By default they are those of the file that this
-        collection came from, if any.
+        collection came from, if any, or the last that replaced them.
         """
         given = None if arrays is None else array_tensors(arrays)
 
@@ -83,6 +83,8 @@ class Copyable(Tables, PickledByName):
                 self._reset_evicted_rows()
                 record, extras = to_json(contents)
             write(path, contents, record, extras)
+            if given is not None:
+                replace_kept(self._contents, given)
 
         self._read(save_contents)
 

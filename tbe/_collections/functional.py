@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from jagged import KeyedJaggedTensor
 from jagged._arguments import ArrayLike, as_array
 from jagged.backend.devices import device_of, follows_data
@@ -16,6 +18,8 @@ def _around(given: ArrayLike, pooling: Pooling) -> EmbeddingBagCollection:
     weight = as_array(given, "weight")
     if not is_real(weight.dtype):
         raise TypeError(f"weight must hold real numbers, got {weight.dtype}")
+    if weight.dtype == np.uint8:
+        raise TypeError("weight is uint8, as packed rows are; look them up in their quantized collection")
     if weight.ndim != 2:
         raise ValueError(f"weight must be (rows, dim), got shape {weight.shape}")
     device = device_of(weight)
@@ -55,7 +59,6 @@ def embedding_bag(
     Bag b is `indices[offsets[b]:offsets[b + 1]]`, or `indices[b]` when `indices` is 2-D. A weight
     that is C-contiguous float32, float16 or bfloat16 is read in place; any other is converted.
 
-    >>> import numpy as np
     >>> embedding_bag(np.arange(8.0).reshape(4, 2), [[0, 1], [2, 3]])
     array([[ 2.,  4.],
            [10., 12.]], dtype=float32)

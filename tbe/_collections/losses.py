@@ -7,6 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from jagged._arguments import ArrayLike
+from jagged._columns.column import is_a
+from jagged._columns.frames import check_same_index
 from jagged._containers.keyed_jagged_tensor import BatchLike
 from jagged.backend.devices import follows_data, to_host
 from jagged.backend.dtypes import FLOAT32, Array
@@ -48,6 +50,11 @@ class Minimizes(Tables):
         array([1.5, 1.5], dtype=float32)
         """
         device = self._device
+        if any(is_a(array, "pandas", "Series", "DataFrame") for array in arrays):
+            columns = (
+                [(f"feature {key!r}", ids) for key, ids in batch.items()] if isinstance(batch, dict) else []
+            )
+            check_same_index([*columns, *((f"array {i}", array) for i, array in enumerate(arrays))])
         max_gradient = checked_max_gradient(max_gradient)
         plan = self._plan()
         schema = plan.schema

@@ -19,7 +19,7 @@ from optim._compiler.fusion import describe_table, rule_spec
 from optim._compiler.tracing import overwriting, trace
 from optim._sparse_gradient import check_fits, trusted_gradient
 from tbe._calls import per_id, sharing
-from tbe._calls.batch import checked_batch, kernel_batch, output_layout
+from tbe._calls.batch import checked_batch, kernel_batch, output_layout, require_same_owners
 from tbe._calls.gradient import (
     GradientLike,
     by_output,
@@ -198,11 +198,15 @@ class Trainable(Encodes, Copyable):
                 steps.append((kind, step))
             self._kernels.compile_step_runs(plan, arrays, runs, steps)()
 
-        found = dict(zip(plan.names, zip(rows, sums)))
-        trained = {o.table.name: o.table.num_embeddings for o in plan.schema.outputs if o.table.trainable}
-        return Gradients(
-            {name: trusted_gradient(*found[name], count, check_finite) for name, count in trained.items()}
-        )
+        found = dict(zip(plan.names, zip(plan.stores, rows, sums)))
+        gradients = Gradients()
+        in_declared_order = [output.table.name for output in plan.schema.outputs if output.table.trainable]
+        for name in dict.fromkeys(in_declared_order):
+            store, own_rows, own_sums = found[name]
+            gradients[name] = trusted_gradient(own_rows, own_sums, store.table.num_embeddings, check_finite)
+            if store.encoder is not None:
+                gradients[name]._origins = ((store.encoder._mark(), own_rows),)
+        return gradients
 
     def _weight_gradients(self, batch: BatchLike, grad: GradientLike) -> Array:
         self._catch_up()
@@ -271,6 +275,8 @@ class Trainable(Encodes, Copyable):
             store.require_writable()
             if isinstance(gradient, SparseGradient):
                 check_fits(gradient, store.weights, f"table {name!r}")
+                for mark, origin in gradient._origins:
+                    require_same_owners(store, mark, "the gradient's batch", origin.view)
                 rows = gradient.rows
                 values = gradient._values
             else:

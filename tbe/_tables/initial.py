@@ -7,6 +7,7 @@ import zlib
 
 import numpy as np
 
+from jagged._storage.mapping import verify_source
 from jagged.backend.devices import CPU, Device, device_of, move
 from jagged.backend.dtypes import Array, dtype_named, is_real
 from tbe._tables.table import Table
@@ -49,6 +50,7 @@ def fresh_rows(table: Table, seed: int, step: int, rows: np.ndarray) -> np.ndarr
 
 def _block(table: Table, seed: int, index: int, rows: range) -> Array:
     if not isinstance(table.init, str) and not callable(table.init):
+        verify_source(table.init)  # type: ignore[arg-type]
         return table.init[rows.start : rows.stop]  # type: ignore[index,return-value]
     rng = np.random.default_rng([table_seed(seed, table.name), index])
     if isinstance(table.init, str):

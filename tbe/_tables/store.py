@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jagged import Encoder
+from jagged import Encoder, IdMap
 from jagged._storage.blocks import copy_rows
 from jagged.backend.devices import CPU, Device, device_of
 from jagged.backend.dtypes import Array, row_dtype_name
@@ -50,6 +50,19 @@ class Store:
     # A batch is marked with the token of its encoder. These are the tokens of the table's earlier ones:
     outgrown_encoders: frozenset[int] = frozenset()  # their ids have kept their rows
     retired_encoders: frozenset[int] = frozenset()  # their ids have moved, so their batches are stale
+    encoder_token: int | None = None  # of the encoder, as it was when it got these rows
+
+    def __post_init__(self) -> None:
+        if self.encoder is not None and self.encoder_token is None:
+            object.__setattr__(self, "encoder_token", self.encoder._token)
+
+    def require_own_encoder(self) -> None:
+        """Loading a PyTorch checkpoint overwrites an encoder, which other collections may share."""
+        if self.encoder is not None and self.encoder._token != self.encoder_token:
+            raise ValueError(
+                f"the encoder of table {self.table.name!r} has been overwritten by another model's "
+                "load_state_dict, so its ids no longer match these rows; build this collection again"
+            )
 
     @property
     def arrays(self) -> tuple[Array, ...]:
@@ -71,12 +84,17 @@ class Store:
         retired = self.retired_encoders
         if self.encoder is not None:
             outgrown |= {self.encoder._mark()[0]}
-        if renumbered:
+        # A map that has evicted can say which of its batches are stale, but its successor cannot.
+        if renumbered or (isinstance(self.encoder, IdMap) and self.encoder.evicted):
             retired |= outgrown
             outgrown = frozenset()
         retired -= {encoder._mark()[0]}
         return dataclasses.replace(
-            self, encoder=encoder, outgrown_encoders=outgrown, retired_encoders=retired
+            self,
+            encoder=encoder,
+            encoder_token=encoder._token,
+            outgrown_encoders=outgrown,
+            retired_encoders=retired,
         )
 
     def copy_to(self, device: Device) -> "Store":
@@ -125,7 +143,7 @@ class Contents:
     step: int = 0
     # How many steps each table's optimizer has taken. A table that is left out has taken all of them.
     steps_by_table: dict[str, int] = field(default_factory=dict)
-    arrays: Mapping[str, object] = field(default_factory=dict)  # the user's own, if they came in a file
+    arrays: Mapping[str, Array] = field(default_factory=dict)  # the user's own, if they came in a file
 
     def __post_init__(self) -> None:
         self.steps_by_table = {name: self.steps_by_table.get(name, self.step) for name in self.stores}

@@ -28,7 +28,7 @@ from tbe._calls.gradient import (
     outputs_named,
     require_finite,
 )
-from tbe._checkpoint.arrays import UserArrays, array_tensors
+from tbe._checkpoint.arrays import UserArrays, array_tensors, replace_kept
 from tbe._checkpoint.folder import Checkpoint, Save, retrying
 from tbe._checkpoint.optimizers import checked_classes
 from tbe._collections.encoding import encode
@@ -319,6 +319,8 @@ class ShardedEmbeddingBagCollection(Pipeline):
             if ranks.rank == 0:
                 save.abandon()
             raise
+        if arrays is not None:
+            replace_kept(self._contents, contents.arrays)
 
     def close(self) -> None:
         """Free the collection's communicator, on all ranks. Only the local calls work afterwards."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from jagged import Encoder, Hasher, IdMap, Vocabulary
 from jagged._ids.embedded import check_overwrite, overwrite, restore_encoder
 from jagged._ids.id_map import ADMITTING
+from jagged._storage.mapping import verify_source
 from jagged.backend.caller import warn
 from jagged.backend.devices import CPU, Device, device_of
 from jagged.backend.dtypes import Array
@@ -71,7 +72,8 @@ def _write(bags: Tables, restore: Restore) -> None:
 def _write_encoders(bags: Tables, encoders: Mapping[Encoder, Encoder]) -> None:
     for name, store in list(bags._contents.stores.items()):
         live = store.encoder
-        if live is not None and live in encoders and encoders[live]._mark() != live._mark():
+        # Another module that shares the encoder may have overwritten it already, so ask the store.
+        if live is not None and live in encoders and encoders[live]._token != store.encoder_token:
             # Ids get other rows, so earlier batches and their gradients are stale.
             retired = store.with_encoder(encoders[live], renumbered=True)
             bags._replace_store(dataclasses.replace(retired, encoder=live))
@@ -123,6 +125,7 @@ def saved(bags: Tables, paths: Mapping[str, str], with_tables: bool) -> dict[str
     def read(contents: Contents) -> dict[str, Tensor]:
         entries = {}
         for name, store in contents.stores.items():
+            verify_source(store.weights)
             if store.encoder is not None:
                 entries[f"{paths[name]}.encoder"] = _encoder_as_tensor(store.encoder)
             if with_tables:

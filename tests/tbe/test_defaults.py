@@ -14,7 +14,7 @@ from support import host, on
 from table_support import assert_close, keyed, normal, pooled, random_table, snapshot, state_of, weights_of
 
 import tbe
-from jagged import Hasher, IdMap, KeyedJaggedTensor, Vocabulary
+from jagged import Hasher, History, IdMap, KeyedJaggedTensor, Vocabulary
 from optim import SGD, Adam, SparseGradient
 from optim.rowmath import dot
 from tbe import EmbeddingBagCollection, EmbeddingCollection, Table
@@ -127,6 +127,29 @@ def test_a_batch_is_stale_only_if_one_of_its_own_rows_has_changed_owner(device):
     assert [row_of(bags, id_) for id_ in ("bob", "cy")] == [[1, 1], [2, 2]]
 
 
+def test_accumulated_gradients_do_not_train_a_rows_new_owner(device):
+    bags = one_table(IdMap(3), device, init="zeros")
+    grad = on(device, -np.ones((1, 2), "f4"))
+    ann, bob, cy = (
+        bags.gradients(bags.encode({"f": [id_]}, admit=True), grad) for id_ in ("ann", "bob", "cy")
+    )
+    with pytest.raises(ValueError, match="stale: row 1 of table 't'"):
+        bags.apply(0.5 * (cy + ann))
+    bags.apply(bob + 2 * cy)
+    assert [row_of(bags, id_) for id_ in ("bob", "cy")] == [[1, 1], [2, 2]]
+
+
+def test_a_stale_batch_stays_stale_when_its_map_is_outgrown():
+    bags = one_table(IdMap(2))
+    stale = bags.encode({"f": ["ann"]}, admit=True)
+    bags.encode({"f": ["bob"]}, admit=True)
+    larger = IdMap(4)
+    larger.admit(["bob"])
+    bags.resize("t", 4, encoder=larger)
+    with pytest.raises(ValueError, match="encode the raw ids again"):
+        bags(stale)
+
+
 def test_rows_given_as_rows_are_not_evicted_by_their_own_batch():
     items = IdMap(3)
     table = Table("t", 3, 2, features=["liked", "other"])
@@ -223,7 +246,49 @@ def test_a_batch_outlives_extend_but_not_a_later_renumbering():
         bags(batch)
 
 
+def test_a_collection_notices_that_a_checkpoint_has_overwritten_its_encoder(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def model(ids):
+        shared = Vocabulary(ids)
+        return torch.nn.ModuleList(tbe.torch.EmbeddingBagModule(one_table(shared), fused=True) for _ in "ab")
+
+    trained, resumed = model([8, 7]), model([7, 8])
+    small = tbe.quantize(resumed[0].bags, 8)
+    resumed.load_state_dict(trained.state_dict())
+    assert [row_of(module.bags, 7) for module in resumed] == [row_of(module.bags, 7) for module in trained]
+    for call in (lambda: row_of(small, 7), lambda: small.save(tmp_path / "model")):
+        with pytest.raises(ValueError, match="'t' has been overwritten"):
+            call()
+
+
+def test_arrays_that_replace_a_files_stay_replaced(tmp_path):
+    one_table(Hasher(2)).save(path := tmp_path / "model", arrays={"w": np.zeros(1)})
+    bags = tbe.load(path)
+    bags.save(path, arrays={"w": np.ones(1)})
+    tbe.quantize(bags, 8).save(path)
+    assert tbe.load_arrays(path)["w"].tolist() == [1]
+
+
+def test_packed_rows_are_not_pooled_as_numbers():
+    with pytest.raises(TypeError, match="quantized"):
+        tbe.embedding_bag(tbe.quantize(one_table(Hasher(2)), 8).weights("t"), [[0]])
+
+
+def test_float_nanoseconds_do_not_leak_the_future():
+    times = 1_600_000_000_000_000_000 + np.array([200, 500])
+    with pytest.raises(ValueError, match="float64"):
+        History([0, 0], [1, 2], times)([0, 0], before=times.astype(float))
+
+
 # Training
+
+
+def test_minimize_refuses_series_with_different_indexes():
+    pd = pytest.importorskip("pandas")
+    batch, stars = {"a": pd.Series([0, 1], ["x", "y"])}, pd.Series([1.0, 2.0], ["y", "x"])
+    with pytest.raises(ValueError, match="index"):
+        two_tables("cpu").minimize(lambda rows, stars: stars * dot(rows["a"], rows["a"]), batch, stars)
 
 
 def test_tables_learn_from_a_mean_loss_with_no_optimizer_named():
