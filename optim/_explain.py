@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numba
@@ -15,6 +16,7 @@ from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import FLOAT32, MAX_DIM
 from jagged.backend.formats import Dense
 from jagged.backend.kernels import ItemKernel
+from jagged.backend.runtime.cuda_stack import explain_import_errors
 from jagged.backend.runtime.simulator import SIMULATOR
 from optim._compiler import fusion
 from optim._compiler.state import zero_state
@@ -71,12 +73,10 @@ class Explanation:
 
     def ptx(self, compute_capability: tuple[int, int] = (9, 0)) -> str:
         """The same code for a GPU. It needs the extra `cuda12` or `cuda13`, but no GPU."""
-        try:
+        if find_spec("numba_cuda") is None:
+            raise RuntimeError("ptx needs numba-cuda: install jagged-tbe's extra 'cuda12' or 'cuda13'")
+        with explain_import_errors():
             import_cuda_compiler()
-        except ImportError as error:
-            raise RuntimeError(
-                "ptx needs numba-cuda: install jagged-tbe's extra 'cuda12' or 'cuda13'"
-            ) from error
         if numba.config.ENABLE_CUDASIM:
             raise RuntimeError(
                 "ptx needs the CUDA compiler, which NUMBA_ENABLE_CUDASIM=1 turns off; unset it"

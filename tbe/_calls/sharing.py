@@ -90,7 +90,7 @@ def _users_by_bag(device: Device, batch: KernelBatch) -> tuple[Array, Array]:
         threads.run([_order_on_cpu.call(None, batch.stored_bags, batch.uses, order, ends)], 1)
         return order, ends
     order = (batch.stored_bags << 32) + device.xp.arange(len(batch.stored_bags), dtype=INT64)
-    order.sort()  # This sorts by stored bag, then by sample, several times as fast as a stable argsort.
+    device.sort(order)  # This sorts by stored bag, then by sample, several times as fast as a stable argsort.
     return order, device.xp.cumsum(batch.uses)
 
 

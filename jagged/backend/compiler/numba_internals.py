@@ -118,11 +118,12 @@ class _KernelLibrary(JITCodeLibrary):
         module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
-        if hasattr(self._codegen, "_mpm_full"):  # before Numba 0.62
-            self._codegen._mpm_full.run(self._final_module)
-        else:
-            passes, builder = self._codegen._module_pass_manager()
+        manager = self._codegen._module_pass_manager()
+        if isinstance(manager, tuple):  # since Numba 0.62
+            passes, builder = manager
             passes.run(self._final_module, builder)
+        else:
+            manager.run(self._final_module)
 
 
 class _HelperLibrary(_KernelLibrary):

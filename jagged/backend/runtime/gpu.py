@@ -150,7 +150,6 @@ class Gpu(Device):
         return self.call(self._cupy.asarray, array, dtype, order="C")
 
     def sort(self, array: "CupyArray") -> None:
-        """Sort in place, along the last axis."""
         self.call(self._checked_sort, type(array).sort, array)
 
     def _checked_sort(self, sort: Callable[["CupyArray"], Result], array: "CupyArray") -> Result:

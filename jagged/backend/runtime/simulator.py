@@ -12,6 +12,7 @@ from jagged.backend.compiler import interpreter
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import ItemKernel
 from jagged.backend.runtime.cpu import CPU
+from jagged.backend.runtime.cuda_stack import explain_import_errors
 from jagged.backend.runtime.device import NON_BLOCKING, Device, Launch, count, no_launch, packed
 from jagged.backend.runtime.simulated_array import SimulatedArray, on_device, unwrap
 
@@ -72,6 +73,8 @@ class SimulatedCuda(Device):
     ) -> Launch:
         if not items:
             return no_launch
+        with explain_import_errors():
+            from numba import cuda  # noqa: F401  # A broken numba-cuda must fail before a step writes.
         count("launches")
         return partial(self.simulate, kernel, items, lanes, unwrap(arguments))
 

@@ -302,7 +302,7 @@ def test_compiling_and_launching_on_cuda_warn_of_nothing():
 
 def test_cuda_parameters_that_differ_from_the_compiled_ones_are_refused():
     with pytest.raises(RuntimeError, match="would be given"):
-        launcher._Prepared(Cubin(b"", "kernel", ["u64", "u32"]), ["q", "f"])
+        launcher._LoadedKernel(Cubin(b"", "kernel", ["u64", "u32"]), ["q", "f"])
 
 
 def test_a_second_process_compiles_no_cuda_kernel_and_replaces_damaged_ones(tmp_path):
