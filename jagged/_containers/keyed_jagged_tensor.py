@@ -593,7 +593,7 @@ class KeyedJaggedTensor(Container):
     def _find_largest_ids(self) -> dict[str, int]:
         """On the host: each key's largest id, a negative one counting as huge. Empty unless all is sound."""
         values = self._values
-        offsets = self._offsets if self._offsets is not None else np.append(0, np.cumsum(self._lengths))
+        offsets = self._offsets if self._offsets is not None else np.append(0, np.cumsum(self.lengths()))
         if values.ndim != 1 or values.dtype not in INDEX_DTYPES or len(set(self._keys)) < len(self._keys):
             return {}
         if offsets[0] != 0 or offsets[-1] != len(values) or (offsets[1:] < offsets[:-1]).any():

@@ -74,7 +74,7 @@ def _only_needed_keys(schema: Schema, batch: KeyedJaggedTensor) -> KeyedJaggedTe
         return batch
     if batch._inverse is None:  # Permute a twin, so as not to fill the caches of the caller's batch.
         batch = trusted_batch(
-            batch._keys, batch._strides, batch._values, batch._weights, batch._offsets, batch._device
+            batch._keys, batch._strides, batch._values, batch._weights, batch.offsets(), batch._device
         )
     return as_batch(batch.permute(needed))
 
@@ -89,7 +89,7 @@ def ids_and_weights(
     num_bags = sum(batch._strides)
     if len(ids) > MAX_BATCH or num_bags > MAX_BATCH:
         raise ValueError(f"the batch has {len(ids)} ids in {num_bags} bags; the limit is {MAX_BATCH}")
-    if ids.ndim != 1 or batch._offsets.shape != (num_bags + 1,):
+    if ids.ndim != 1 or batch.offsets().shape != (num_bags + 1,):
         raise ValueError(
             f"ids must be 1-D, and not reshaped after their batch is built; got shape {ids.shape}"
         )
@@ -136,7 +136,7 @@ def kernel_batch(plan: Plan, batch: KeyedJaggedTensor, *, weighted: bool = True)
     """Bring a checked batch to the plan's device, as the kernels read it."""
     device = plan.device
     ids, weights = ids_and_weights(plan.schema, batch, weighted)
-    offsets = batch._offsets if plan.schema.pooled else batch._device.xp.arange(len(ids) + 1, dtype=INT32)
+    offsets = batch.offsets() if plan.schema.pooled else batch._device.xp.arange(len(ids) + 1, dtype=INT32)
     if batch._device is not device:
         ids, offsets, weights = _upload(device, ids, offsets, weights)
     if weights is None:

@@ -116,7 +116,7 @@ def encode(
 ) -> KeyedJaggedTensor:
     """Read `features` into a batch of marked rows. `stand_ins` are called in place of some encoders."""
     given_as_rows = _chosen(rows, features, "rows")
-    coders = {**encoders, **stand_ins} if stand_ins else encoders
+    coders: Coders = {**encoders, **stand_ins} if stand_ins else encoders
     if not given_as_rows:
         return read_batch(data, features, coders, weights)
     batch = read_batch(data, features, {f: c for f, c in coders.items() if f not in given_as_rows}, weights)

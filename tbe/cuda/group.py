@@ -60,7 +60,7 @@ class Runs(NamedTuple):
     # A row's key is its table's first key plus the row. The last of these is the key of skipped ids.
     first_keys: Array
     listed: Array  # The runs come in no fixed order, which changes no result, since each has its own row.
-    count: Array  # one element
+    num_listed: Array  # one element
 
 
 @inline
@@ -157,7 +157,7 @@ def _list_runs(i: int, lane: int, lanes: int, runs: Runs) -> None:
     key = key_at(runs.pairs, i)
     skipped = key == runs.first_keys[len(runs.first_keys) - 1]
     if not skipped and (i == 0 or key_at(runs.pairs, i - 1) != key):
-        place = RUN_SIZE * atomic_add(runs.count, 0, 1)
+        place = RUN_SIZE * atomic_add(runs.num_listed, 0, 1)
         runs.listed[place + RUN_START] = i
         runs.listed[place + RUN_STOP] = _end_of_run(runs.pairs, i, key)
         runs.listed[place + RUN_TABLE] = _table_of(key, runs.first_keys)

@@ -156,7 +156,7 @@ def _kernels(kind: StepKind, scaled: bool) -> _Kernels:
         item: int, lane: int, lanes: int, items: int, runs: Runs, step: Step, tiles: TileSums, status: Array
     ) -> None:
         place = RUN_SIZE * item
-        end = 0 if _is_refused(status) else RUN_SIZE * runs.count[0]
+        end = 0 if _is_refused(status) else RUN_SIZE * runs.num_listed[0]
         while place < end:
             start = runs.listed[np.uint64(place + RUN_START)]
             stop = runs.listed[np.uint64(place + RUN_STOP)]
