@@ -25,6 +25,8 @@ which is the bag's row of `grad`. A `Pair` holds only where that row lies, and `
 [[0.0, 1.0], [1.5, 2.5], [3.0, 4.0]]
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar

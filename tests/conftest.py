@@ -7,6 +7,7 @@ kernel that is launched to an sm_90 cubin (see `cuda_compilation.py`).
 
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +24,9 @@ settings.load_profile("seeded")
 
 # Compiling makes so many objects that the collector, by default, would keep walking all of PyTorch's.
 gc.set_threshold(50_000)
+
+# A shell starts a background job with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

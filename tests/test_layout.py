@@ -39,7 +39,11 @@ def imports(module):
 
 
 GRAPH = {module: set(imports(module)) & set(FILES) for module in FILES}
-GRAPH["tbe"] -= {"tbe.distributed", "tbe.reference", "tbe.torch"}  # named for type checkers, and imported on first use
+GRAPH["tbe"] -= {
+    "tbe.distributed",
+    "tbe.reference",
+    "tbe.torch",
+}  # named for type checkers, and imported on first use
 
 
 def test_there_is_no_import_cycle():

@@ -119,7 +119,7 @@ def _rows_in_memory(dim: int) -> RowOperations:
 
 @primitive(ROW)
 def _load_row(m: Emitter, shape: RowShape, layout: Dense, /, source: Vector, index: Vector) -> Buffer:
-    row = m.buffer(shape.share)
+    row = m.buffer(shape.floats_per_lane)
     read = layout.reader(m, source + index * layout.row_bytes(shape.dim))
     for piece in shape.pieces(m):
         m.write(row, piece.slot, read(piece))
@@ -128,7 +128,7 @@ def _load_row(m: Emitter, shape: RowShape, layout: Dense, /, source: Vector, ind
 
 @primitive(ROW)
 def _zero_row(m: Emitter, shape: RowShape, /, target: Vector, index: Vector) -> Buffer:
-    row = m.buffer(shape.share)
+    row = m.buffer(shape.floats_per_lane)
     for piece in shape.pieces(m):
         m.write(row, piece.slot, m.constant([0] * piece.width, np.float32))
     return row

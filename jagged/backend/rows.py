@@ -44,8 +44,6 @@ class RowShape:
         """The floats that one thread holds."""
         return -(-self.dim // (self.width * self.lanes)) * self.width
 
-    share = floats_per_lane
-
     def pieces(self, m: Emitter) -> Iterator[Piece]:
         step = self.width * self.lanes
         first = m.lane(self.lanes) * self.width if self.lanes > 1 else 0

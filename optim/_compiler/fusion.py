@@ -50,7 +50,7 @@ class RuleSpec(NamedTuple):
 def rule_spec(
     device: Device, weights: list[Array], state: list[Array], stochastic: bool, program: Program
 ) -> RuleSpec:
-    """How to step rows of any of `weights`, which share a dim and a dtype."""
+    """How to step rows of any of `weights`, which floats_per_lane a dim and a dtype."""
     dim = weights[0].shape[1]
     dtype = weights[0].dtype
     if [array.ndim == 2 for array in state] != list(program.per_element) * len(weights):
@@ -63,7 +63,8 @@ def rule_spec(
         state=Dense.on(device.name, "float32", dim * 4, *map(device.address, per_element_state)),
         stochastic=stochastic and dtype != np.float32,
         program=program,
-        preloaded=device.name == "cuda" and shape.share * (1 + sum(program.per_element)) <= _MAX_PRELOADED,
+        preloaded=device.name == "cuda"
+        and shape.floats_per_lane * (1 + sum(program.per_element)) <= _MAX_PRELOADED,
     )
 
 
@@ -101,12 +102,12 @@ def load_row_and_state(m: Emitter, spec: RuleSpec, /, table: Pointer, row: Vecto
     """The row and its state, if `spec.preloaded`. Called first, these loads overlap with the gradients'."""
     if not spec.preloaded:
         return m.buffer(1)
-    share = spec.shape.share
+    floats_per_lane = spec.shape.floats_per_lane
     row_and_state = _row_and_state(spec, table, row)
-    loaded = m.buffer(share * len(row_and_state))
+    loaded = m.buffer(floats_per_lane * len(row_and_state))
     for i, stored in enumerate(row_and_state):
         for piece in spec.shape.pieces(m) if stored.format else [PER_ROW_PIECE]:
-            m.write(loaded, i * share + piece.slot, stored.load(m, piece))
+            m.write(loaded, i * floats_per_lane + piece.slot, stored.load(m, piece))
     return loaded
 
 
@@ -133,7 +134,7 @@ def apply_rule(
             return m.read(gradient, piece.slot, piece.width)
         i = max(position - 1, 0)
         if spec.preloaded:
-            return m.read(loaded, i * shape.share + piece.slot, piece.width)
+            return m.read(loaded, i * shape.floats_per_lane + piece.slot, piece.width)
         return row_and_state[i].load(m, piece)
 
     input_shapes = [shape, shape, *(shape if per_element else None for per_element in program.per_element)]

@@ -87,9 +87,10 @@ def ids_and_weights(
     ids = batch._values
     weights = batch._weights if weighted else None
     num_bags = sum(batch._strides)
+    assert batch._offsets is not None  # `as_batch` has derived them.
     if len(ids) > MAX_BATCH or num_bags > MAX_BATCH:
         raise ValueError(f"the batch has {len(ids)} ids in {num_bags} bags; the limit is {MAX_BATCH}")
-    if ids.ndim != 1 or batch.offsets().shape != (num_bags + 1,):
+    if ids.ndim != 1 or batch._offsets.shape != (num_bags + 1,):
         raise ValueError(
             f"ids must be 1-D, and not reshaped after their batch is built; got shape {ids.shape}"
         )
@@ -136,7 +137,8 @@ def kernel_batch(plan: Plan, batch: KeyedJaggedTensor, *, weighted: bool = True)
     """Bring a checked batch to the plan's device, as the kernels read it."""
     device = plan.device
     ids, weights = ids_and_weights(plan.schema, batch, weighted)
-    offsets = batch.offsets() if plan.schema.pooled else batch._device.xp.arange(len(ids) + 1, dtype=INT32)
+    offsets = batch._offsets if plan.schema.pooled else batch._device.xp.arange(len(ids) + 1, dtype=INT32)
+    assert offsets is not None
     if batch._device is not device:
         ids, offsets, weights = _upload(device, ids, offsets, weights)
     if weights is None:

@@ -9,7 +9,7 @@ from jagged import JaggedTensor, KeyedTensor
 from jagged._arguments import ArrayLike, as_array
 from jagged.backend.devices import CPU, Device, device_of, to_host
 from jagged.backend.dtypes import FLOAT16, FLOAT32, Array, is_real, is_row_dtype
-from jagged.backend.kernels import claim, inline, item_kernel
+from jagged.backend.kernels import claim, item_kernel
 from jagged.backend.runtime import threads
 from jagged.backend.runtime.threads import DirectKernel
 from tbe._tables.fields import NOT_FINITE
@@ -18,7 +18,7 @@ from tbe._tables.schema import Schema
 # Shaped like a lookup's output, or a dict of some of its parts.
 GradientLike = ArrayLike | KeyedTensor | Mapping[str, ArrayLike | JaggedTensor]
 
-_CPU_CHUNK = 1 << 15  # elements
+_CPU_CHUNK = 1 << 13  # elements
 _CUDA_CHUNK = 1 << 9
 
 
@@ -89,27 +89,33 @@ def flat_gradient(
     return device.contiguous(blocks[0] if len(blocks) == 1 else device.xp.concatenate(blocks, axis=-1))
 
 
-@inline
-def _flag_in(bits: Array, start: int, stop: int, step: int, exponent: int, status: Array) -> None:
-    """A float is NaN or infinite exactly when all the bits of its exponent are set."""
-    largest = np.uint32(0)
-    for i in range(start, min(stop, len(bits)), step):
-        largest = max(largest, np.uint32(bits[np.uint64(i)] & exponent))
-    if largest == exponent:
-        status[NOT_FINITE] = 1
+# A float is NaN or infinite exactly when all the bits of its exponent are set.
 
 
 @DirectKernel
 def _flag_on_cpu(thread: int, threads: int, claims: Array, bits: Array, exponent: int, status: Array) -> None:
+    """Read the array's four quarters side by side, since memory serves several streams faster than one."""
+    quarter = (len(bits) + 3) // 4
+    last = len(bits) - quarter  # The last quarter may overlap the one before.
     start = claim(claims, 0) * _CPU_CHUNK
-    while start < len(bits):
-        _flag_in(bits, start, start + _CPU_CHUNK, 1, exponent, status)
+    while start < quarter:
+        largest = np.uint32(0)
+        for i in range(start, min(start + _CPU_CHUNK, quarter)):
+            for stream in range(4):
+                element = bits[np.uint64(min(stream * quarter, last) + i)]
+                largest = max(largest, np.uint32(element & exponent))
+        if largest == exponent:
+            status[NOT_FINITE] = 1
         start = claim(claims, 0) * _CPU_CHUNK
 
 
 @item_kernel
 def _flag_on_cuda(item: int, lane: int, lanes: int, bits: Array, exponent: int, status: Array) -> None:
-    _flag_in(bits, item * _CUDA_CHUNK + lane, (item + 1) * _CUDA_CHUNK, lanes, exponent, status)
+    largest = np.uint32(0)
+    for i in range(item * _CUDA_CHUNK + lane, min((item + 1) * _CUDA_CHUNK, len(bits)), lanes):
+        largest = max(largest, np.uint32(bits[np.uint64(i)] & exponent))
+    if largest == exponent:
+        status[NOT_FINITE] = 1
 
 
 def flag_not_finite(device: Device, array: Array, status: Array) -> None:

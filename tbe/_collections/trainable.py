@@ -84,7 +84,7 @@ class Trainable(Encodes, Copyable):
 
     @property
     def step(self) -> int:
-        """How many calls of `update` and `apply` there have been."""
+        """How many calls of `update`, `apply` and `minimize` there have been."""
         return self._contents.step
 
     def optimizer(self, table: str | Table) -> Optimizer | None:
@@ -124,7 +124,7 @@ class Trainable(Encodes, Copyable):
         """Group by row, raise what the checks have found, and write. `arrays` is the batch for kernels."""
         for store in plan.read_only:
             store.require_writable()
-        if plan.settings.check_finite:
+        if plan.settings.check_finite and batch._weights is not None:
             flag_not_finite(self._device, arrays.weights, arrays.status)
         sources, max_gradient = _gradient_sources(plan, batch, arrays, gradient, max_gradient)
         runs = self._kernels.group_by_row(plan, arrays)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jagged.backend.devices import Device
+from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import INT64, Array
 from jagged.backend.formats import Dense, Format
 from jagged.backend.rows import RowShape
@@ -23,6 +23,7 @@ from tbe._tables.store import Settings, Store
 from tbe._tables.table import POOLINGS
 
 _REMEMBERED_LAYOUTS = 32
+_ZERO = np.float32(0)
 
 
 class Group(NamedTuple):
@@ -194,7 +195,7 @@ class Plan:
 
     def format_of(self, array: Array) -> Dense:
         """How the rows in an output, or in its gradient, are stored and aligned."""
-        key = array.dtype, self.device.address(array) % 16
+        key = array.dtype, 0 if self.device is CPU else self.device.address(array) % 16
         if key not in self._formats:
             offsets = key[1], self.granule * array.itemsize
             self._formats[key] = Dense.on(self.device.name, array.dtype.type.__name__, *offsets)
@@ -215,7 +216,7 @@ class Plan:
         `gradients` has an array for each of `updates`. The caller must keep them alive.
         """
         steps = []
-        limit = np.float32(max_gradient or 0)
+        limit = _ZERO if max_gradient is None else np.float32(max_gradient)
         for group, gradient in zip(self.updates, gradients):
             first = group.tables.start
             optimizer = self.stores[first].optimizer

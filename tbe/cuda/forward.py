@@ -36,7 +36,7 @@ _SHORT_BAGS_PER_ITEM = 8  # or what is read about the feature would cost half as
 
 def rows_in_flight(shape: RowShape) -> int:
     """How many rows to load before waiting for any. One wide row is several loads already."""
-    return 4 if shape.share <= 8 else 1
+    return 4 if shape.floats_per_lane <= 8 else 1
 
 
 @functools.cache

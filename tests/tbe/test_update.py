@@ -185,7 +185,7 @@ def test_max_gradient_clamps_before_weights_and_sums(device, pooling):
     rng, ids = np.random.default_rng(0), {"f": [[1, 1, 2], [1], [0, 3]]}
     weights = None if pooling == "max" else random_weights(rng, ids)
     bags = EmbeddingBagCollection(
-        [random_table("f", 4, 8, pooling=pooling)], optimizer=SGD(lr=1.0), device=device
+        [random_table("f", 4, 8, pooling=pooling)], optimizer=SGD(lr=1.0), device=device, check_finite=False
     )
     batch, grad = keyed(device, ids, weights), normal(rng, 3, 8)
     grad[0, :2] = np.inf, -np.inf

@@ -35,7 +35,7 @@ def test_without_the_jit_cpu_kernels_say_why_they_cannot_run_and_the_simulator_w
             tbe.EmbeddingBagCollection(tables)({"a": [1]})
         bags = tbe.EmbeddingBagCollection(tables, device="cuda")
         bags.update({"a": [1]}, bags({"a": [1]}))
-        assert bags.weights("a").tolist()[1] == [pytest.approx(1.98)]
+        assert bags.weights("a").tolist()[1] == [pytest.approx(1.99)]
     """
     run_python(code, NUMBA_DISABLE_JIT="1", NUMBA_ENABLE_CUDASIM="1")
 

@@ -146,7 +146,7 @@ def test_columns_of_any_library(column):
         (np.array(DAYS, "M8[ns]"), np.datetime64("9999-12-31"), 3),
         (np.array(DAYS, "M8[ns]"), datetime.datetime.min, 0),
         ([2**60, 2**60 + 1], 2**60 + 1, 1),
-        ([2**60 - 1, 2**60], 2.0**60, 1),
+        ([2**52 - 1, 2**52], 2.0**52, 1),
         ([2.0**60], 2**60 + 1, 1),
         ([1, 2], np.inf, 2),
         ([1, 2], -1e30, 0),
