@@ -50,7 +50,7 @@ class RuleSpec(NamedTuple):
 def rule_spec(
     device: Device, weights: list[Array], state: list[Array], stochastic: bool, program: Program
 ) -> RuleSpec:
-    """How to step rows of any of `weights`, which floats_per_lane a dim and a dtype."""
+    """How to step rows of any of `weights`, which share a dim and a dtype."""
     dim = weights[0].shape[1]
     dtype = weights[0].dtype
     if [array.ndim == 2 for array in state] != list(program.per_element) * len(weights):
