@@ -6,6 +6,7 @@ One thread owns a whole row or tile on either device, so nothing here crosses la
 from dataclasses import dataclass
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 
 from jagged.backend.compiler.emitter import Buffer, Emitter, Piece, Vector
@@ -225,6 +226,12 @@ def bound_tile(
 def scratch(m: Emitter, size: int, /) -> Buffer:
     """Floats of the thread's own, not initialized."""
     return m.buffer(size)
+
+
+@primitive(types.int64)
+def address_of(m: Emitter, /, floats: Buffer) -> Vector:
+    """Where a thread's `scratch` lies. It serves only the CPU."""
+    return Vector(m, m.builder.ptrtoint(floats, ir.IntType(64)), np.int64)
 
 
 @primitive(types.float32)

@@ -2,7 +2,8 @@
 
 With few queries, reading the rows is the work, so a thread scores each row as it is stored. With many,
 multiplying is the work. A block of rows is then decoded once, and a thread bounds a whole tile of scores in
-its registers; only the pairs that may beat a bar are scored. Both ways give the same bits.
+its registers; only the pairs that may beat a bar are scored. For a few dozen queries a CPU thread
+decodes its own rows as it goes. All ways give the same bits.
 
 A row's number is its place in the table, or among all queries' candidates. Kernels get the rows of a block,
 whose first has the number `first`.
@@ -17,6 +18,7 @@ from jagged._models.bags_of_ids import IdBags, first_above
 from jagged._models.score_rows import (
     Scoring,
     Tile,
+    address_of,
     bound_tile,
     decode_row,
     element,
@@ -136,11 +138,17 @@ def decode_kernel(scoring: Scoring) -> ItemKernel:
 
 
 @functools.cache
-def tiles_kernel(scoring: Scoring, tile: Tile) -> ItemKernel:
+def tiles_kernel(scoring: Scoring, tile: Tile, decodes: bool) -> ItemKernel:
+    """If it `decodes`, its block holds stored rows, and each thread decodes its run onto its own stack."""
     tile_rows = tile.rows
     tile_queries = tile.queries
     run = max(ROWS_PER_ITEM[scoring.device], tile_rows)
     row_bytes = 4 * scoring.padded_dim
+    stored_bytes = scoring.stored.row_bytes(scoring.dim)
+    new_floats = scratch(run * (scoring.padded_dim + 3))
+    address_of_floats = address_of()
+    decode = decode_row(scoring)
+    prefetch = prefetch_row(stored_bytes)
     new_hopes = scratch(tile_queries)
     bound = bound_tile(scoring, tile)
     similarity_of = similarity(scoring, scoring.floats)
@@ -162,11 +170,22 @@ def tiles_kernel(scoring: Scoring, tile: Tile) -> ItemKernel:
         group = item % groups
         first_query = group * tile_queries
         first_row = item // groups * run
+        stop = min(first_row + run, block.size)
+        rows = block.address
+        if decodes:
+            own = address_of_floats(new_floats())
+            rows = own - first_row * row_bytes
+            facts = own + run * row_bytes - 12 * first_row
+            for row in range(first_row, stop):
+                stored = block.address + row * stored_bytes
+                prefetch(stored + _ROWS_AHEAD * stored_bytes)
+                decode(stored, rows + row * row_bytes, facts + 12 * row, _bias_of(block, row))
+
         hopes = new_hopes()
-        for first in range(first_row, min(first_row + run, block.size), tile_rows):
+        for first in range(first_row, stop, tile_rows):
             if not bound(
                 hopes,
-                block.address + first * row_bytes,
+                rows + first * row_bytes,
                 facts + 12 * first,
                 transposed.columns + group * transposed.group_bytes,
                 transposed.column_bytes,
@@ -180,7 +199,7 @@ def tiles_kernel(scoring: Scoring, tile: Tile) -> ItemKernel:
                 while bits and i < block.size:
                     if bits & 1:
                         query_at = queries.address + query * row_bytes
-                        score = similarity_of(query_at, block.address + i * row_bytes) + _bias_of(block, i)
+                        score = similarity_of(query_at, rows + i * row_bytes) + _bias_of(block, i)
                         if score > buffers.bars[query]:
                             _offer(queries, buffers, query, block.first + i, score, block.first + i)
                     bits >>= 1

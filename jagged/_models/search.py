@@ -28,6 +28,9 @@ _QUERIES = 1024  # in a block
 _ROWS = 1 << 22  # in a block that is read as it is stored
 _FEW_QUERIES = 4  # for no more queries than these, or no more scores than these, decoding does not pay
 _FEW_SCORES = 1 << 14
+# For up to this many queries a CPU thread decodes rows as it goes, onto its stack, if they are narrow.
+_SOME_QUERIES = 32
+_NARROW_DIM = 256
 _CHEAP_KEYS = {"cpu": 1 << 11, "cuda": 1 << 19}  # appending these takes about as long as a launch
 _MOST_CHEAP_KEYS = 1 << 11  # for one query, since one thread or warp must cut them
 
@@ -35,8 +38,9 @@ _MOST_CHEAP_KEYS = 1 << 11  # for one query, since one thread or warp must cut t
 class _Tiles:
     """The scratch memory for scoring some queries a tile at a time, in blocks of up to `size` rows."""
 
-    def __init__(self, device: Device, scoring: Scoring, floats: Array, size: int) -> None:
+    def __init__(self, device: Device, scoring: Scoring, floats: Array, size: int, decodes: bool) -> None:
         self.device = device
+        self.decodes = decodes  # whether the kernel does, so that no block needs scratch memory
         self.scoring = scoring
         count = len(floats)
         self.tile = tile = Tile.on(device.name, count)
@@ -57,6 +61,7 @@ class _Tiles:
         self.slacks[:count] = abs(floats).max(axis=1) * np.float32((2 * scoring.dim + 16) * 2.0**-24)
         self.bars = device.xp.full(width, math.inf, FLOAT32)  # nothing beats those past the last query
         self.bars[:count] = -math.inf
+        size = 0 if decodes else size
         self.decoded = device.rows((size + tile.rows, scoring.padded_dim), FLOAT32, zeroed=True)
         self.facts = device.xp.zeros((size + tile.rows, 3), FLOAT32)
         self.transposed = Transposed(
@@ -72,12 +77,14 @@ class _Tiles:
         decoded = device.address(self.decoded)
         facts = device.address(self.facts)
         size = 4 * self.scoring.dim * block.size
-        device.launch(decode_kernel(self.scoring), block.size, block, decoded, facts, work=2 * size)
+        if not self.decodes:
+            device.launch(decode_kernel(self.scoring), block.size, block, decoded, facts, work=2 * size)
+            block = block._replace(address=decoded)
         run = max(ROWS_PER_ITEM[device.name], self.tile.rows)
         device.launch(
-            tiles_kernel(self.scoring, self.tile),
+            tiles_kernel(self.scoring, self.tile, self.decodes),
             -(-block.size // run) * self.groups,
-            block._replace(address=decoded),
+            block,
             facts,
             queries,
             self.transposed,
@@ -131,12 +138,13 @@ class Search:
         queries = self._describe(floats, first_query)
 
         tiled = count > _FEW_QUERIES and count * total > _FEW_SCORES
-        largest = self.float_rows if tiled or self.stored is None else _ROWS
+        decodes = device is CPU and count <= _SOME_QUERIES and self.dim <= _NARROW_DIM
+        largest = self.float_rows if (tiled and not decodes) or self.stored is None else _ROWS
         # A block of `room` rows cannot overflow a buffer. The CPU risks more, since it can look and go back.
         largest = min(largest, total if device is CPU else room)
         score = self._score_stored
         if tiled:
-            tiles = _Tiles(device, self.scoring, floats, largest)
+            tiles = _Tiles(device, self.scoring, floats, largest, decodes)
             buffers = buffers._replace(bars=tiles.bars)
             score = tiles.score
 

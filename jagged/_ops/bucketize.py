@@ -37,13 +37,17 @@ _EXACT = 2.0**50  # `block_of` is exact below this
 
 
 class Bucketized(NamedTuple):
-    """What `block_bucketize` returns. Bags are ordered by bucket, then key, then sample."""
+    """What `block_bucketize` returns. Bags are ordered by bucket, then key, then sample.
+
+    `positions` has each output id's place in the bag that it came from, and `unbucketize_permute` the place
+    that each input id went to.
+    """
 
     lengths: Array
     indices: Array
     weights: Array | None
-    positions: Array | None  # of each output id, within the bag that it came from
-    unbucketize_permute: Array | None  # where each input id went
+    positions: Array | None
+    unbucketize_permute: Array | None
 
     def __reduce__(self) -> tuple[object, ...]:
         return blank, ("jagged:Bucketized", *self)

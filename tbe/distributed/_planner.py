@@ -61,12 +61,17 @@ def entries_of(tables: Iterable[Table], optimizer: Optimizer | None) -> list[Ent
 
 @dataclass(frozen=True, repr=False)
 class ShardingPlan(PickledByName):
-    """Where every table lies. Print it for a summary."""
+    """Where every table lies. Print it for a summary.
 
-    sharding: dict[str, Kind]  # "table", "row" or "column", by table
-    shards: dict[str, tuple[Shard, ...]]  # by table, in the order of their ranks; none is empty
-    memory: tuple[int, ...]  # bytes of weights and optimizer state, by rank
-    traffic: dict[str, int]  # bytes of pooled rows that one sample's lookup moves, by table
+    By table, `sharding` is "table", "row" or "column"; `shards` are in the order of their ranks; and
+    `traffic` is the bytes of pooled rows that one sample's lookup moves. `memory` is the bytes of weights and
+    optimizer state on each rank.
+    """
+
+    sharding: dict[str, Kind]
+    shards: dict[str, tuple[Shard, ...]]
+    memory: tuple[int, ...]
+    traffic: dict[str, int]
 
     def __repr__(self) -> str:
         lines = [("table", "sharding", "ranks", "largest shard", "pooled per sample")]

@@ -17,14 +17,15 @@ from jagged import JaggedTensor, reference
 from jagged._models import search
 
 
-@pytest.fixture(params=["stored", "tiled"])
+@pytest.fixture(params=["stored", "tiled", "decoded as it goes"])
 def small_blocks(request, monkeypatch):
-    """Several blocks of queries and of items on tiny inputs, by each of the two ways to score."""
+    """Several blocks of queries and of items on tiny inputs, by each of the ways to score."""
     monkeypatch.setattr(search, "_FLOATS", {"cpu": 600, "cuda": 80})
     monkeypatch.setattr(search, "_KEYS", {"cpu": 400, "cuda": 200})
     monkeypatch.setattr(search, "_MOST_CHEAP_KEYS", 4)
     monkeypatch.setattr(search, "_FEW_SCORES", 0)
-    monkeypatch.setattr(search, "_FEW_QUERIES", 0 if request.param == "tiled" else 10**9)
+    monkeypatch.setattr(search, "_FEW_QUERIES", 10**9 if request.param == "stored" else 0)
+    monkeypatch.setattr(search, "_SOME_QUERIES", 0 if request.param == "tiled" else 10**9)
 
 
 def whole(rng, *shape):
