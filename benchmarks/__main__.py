@@ -1,6 +1,6 @@
 """Run benchmarks, and write their tables into docs/performance.md.
 
-python -m benchmarks              the six workloads beside FBGEMM and PyTorch; also the README's table
+python -m benchmarks              the workloads beside FBGEMM and PyTorch; also the README's table
 python -m benchmarks NAME ...     other sections; "all" is every one that needs no GPU
 """
 

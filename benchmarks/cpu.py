@@ -10,7 +10,7 @@ import torch
 
 import jagged
 from benchmarks import limits, peers
-from benchmarks.timing import markdown, milliseconds, race, write_between_markers
+from benchmarks.timing import markdown, milliseconds, race, write_headline
 from benchmarks.workloads import WORKLOADS, Workload
 from optim import SGD, RowwiseAdagrad
 
@@ -100,14 +100,6 @@ def plot(ratios: dict[str, list[float]]) -> None:
     figure.savefig(ROOT / "docs" / "performance.png", dpi=110)
 
 
-def headline(ratios: dict[str, list[float]]) -> str:
-    rows = [
-        [f"L{label[1:]}".replace("+", "and"), f"{statistics.geometric_mean(v):.1f}x", f"{min(v):.1f}x"]
-        for label, v in ratios.items()
-    ]
-    return markdown([limits.hardware(), "Geometric mean", "Worst workload"], rows)
-
-
 def main() -> None:
     torch.set_num_threads(jagged.get_num_threads())
     names = sys.argv[1:] or list(WORKLOADS)
@@ -133,7 +125,8 @@ def main() -> None:
     print(f"\n{limits.hardware()}; streaming read {speed:.0f} GB/s; torch {torch.__version__}.")
     if not sys.argv[1:]:
         plot(ratios)
-        write_between_markers(ROOT / "README.md", "headline", headline(ratios))
+        for label, values in ratios.items():
+            write_headline(f"L{label[1:]}".replace("+", "and"), values)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 import jagged
-from benchmarks.timing import markdown, race
+from benchmarks.timing import markdown, race, write_headline
 from benchmarks.workloads import BATCHES
 from jagged import History, JaggedTensor, NegativeSampler, Vocabulary, ranking_metrics
 from optim import Adagrad, Optimizer, RowwiseAdagrad, rowmath
@@ -102,6 +102,7 @@ def steps() -> str:
         rows.append(
             [" / ".join(f"{size:,}" for size in shape), *times, *(f"{x:.2f}x" for x in speed_ups[-1])]
         )
+    write_headline("BPR step from a loss, against PyTorch", [row[0] for row in speed_ups])
     means = [f"{statistics.geometric_mean(column):.2f}x" for column in zip(*speed_ups)]
     header = [
         "BPR step: users / items / dim / batch",

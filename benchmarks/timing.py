@@ -44,6 +44,14 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
+def write_headline(label: str, ratios: Sequence[float]) -> None:
+    """Rewrite the row of the README's table that has this label."""
+    readme = Path(__file__).parent.parent / "README.md"
+    row = f"| {label} | {statistics.geometric_mean(ratios):.1f}x | {min(ratios):.1f}x |"
+    text = re.sub(rf"(?m)^\| {re.escape(label)} \|.*$", row, readme.read_text("utf-8"))
+    readme.write_text(text, "utf-8", newline="\n")
+
+
 def write_between_markers(page: Path, name: str, text: str) -> None:
     before, _, after = re.split(
         rf"(?s)(?<=<!-- {name} -->)(.*)(?=<!-- end {name} -->)", page.read_text("utf-8")
