@@ -3,6 +3,7 @@
 import heapq
 import tempfile
 import time
+import timeit
 import tracemalloc
 from collections import Counter
 from pathlib import Path
@@ -110,23 +111,14 @@ def request() -> list[str]:
 
 
 def checksums() -> list[str]:
-    """The same bytes, marked as format version 1, load without being verified."""
+    """Beside reading the file's bytes, which verifies nothing."""
     bags = EmbeddingBagCollection([Table("table", 1 << 20, 64)])
     with tempfile.TemporaryDirectory() as folder:
-        bags.save(Path(folder, "2"))
-        Path(folder, "1").write_bytes(
-            Path(folder, "2").read_bytes().replace(b'"version":"2"', b'"version":"1"', 1)
-        )
-
-        def seconds(version: str) -> float:
-            start = time.perf_counter()
-            loaded = load(Path(folder, version))
-            elapsed = time.perf_counter() - start
-            assert np.array_equal(loaded.weights("table")[::99], bags.weights("table")[::99])
-            return elapsed
-
-        times = np.median([[seconds("2"), seconds("1")] for _ in range(5)], axis=0) * 1e3
-    return versus("`tbe.load` of 256 MiB from the page cache, verified", "unverified", *times, "ms")
+        bags.save(path := Path(folder, "model"))
+        assert np.array_equal(load(path).weights("table"), bags.weights("table"))
+        calls = [lambda: load(path), lambda: np.fromfile(path, np.uint8)]
+        times = np.median([[timeit.timeit(call, number=1) for call in calls] for _ in range(5)], axis=0) * 1e3
+    return versus("`tbe.load` of 256 MiB from the page cache, verified", "`np.fromfile`", *times, "ms")
 
 
 def exact_hits(batches: np.ndarray, num_rows: int, evict: str) -> int:

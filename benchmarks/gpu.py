@@ -166,6 +166,7 @@ def main() -> None:
                     times = clock.times({name: contender.lookup for name, contender in found.items()})
                     share = workload.lookup_bytes() / times["ours"].wall / copy_speed
                     rows.append([*about, "lookup", *cells(times), f"{share:.0%}"])
+                    print(*rows[-1], file=sys.stderr)
                 times = clock.times({name: contender.step for name, contender in found.items()})
                 rows.append([*about, f"step, {optimizer}", *cells(times), ""])
                 print(*rows[-1], file=sys.stderr)
