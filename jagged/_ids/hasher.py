@@ -14,7 +14,7 @@ from jagged._ids.raw import Ids, RawIds, Text, as_text, end_of_id, read_flat, re
 from jagged._ids.stored import Read, Tensors
 from jagged.backend.devices import CPU, device_of, follows_data
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import cpu_kernel, inline
+from jagged.backend.kernels import cpu_kernel, inline, threaded_kernel
 
 _MINUS, _ZERO = b"-0"
 
@@ -37,7 +37,7 @@ def _row(data: np.ndarray, start: int, end: int, salt: int, num_rows: int) -> np
     return mix(key) % np.uint64(num_rows)
 
 
-@cpu_kernel
+@threaded_kernel
 def _hash_text(
     thread: int, threads: int, claims: np.ndarray, text: Text, salt: int, num_rows: int, out: np.ndarray
 ) -> None:

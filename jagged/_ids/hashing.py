@@ -15,7 +15,7 @@ from jagged._ids.raw import Ids, Text, as_text, read_only
 from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.devices import CPU, Device
 from jagged.backend.dtypes import Array
-from jagged.backend.kernels import cpu_kernel, inline, item_kernel
+from jagged.backend.kernels import inline, item_kernel, threaded_kernel
 from jagged.backend.runtime import threads as pool
 
 GROUP = 256  # ids that a thread claims at a time
@@ -58,7 +58,7 @@ def claim_group(claims: np.ndarray, count: int) -> range:
     return range(np.uint64(first), np.uint64(min(first + GROUP, count)))
 
 
-@cpu_kernel
+@threaded_kernel
 def _text_keys(
     thread: int, threads: int, claims: np.ndarray, text: Text, salt: int, keys: np.ndarray
 ) -> None:
@@ -73,7 +73,7 @@ def _hash_integers(item: int, lane: int, lanes: int, ids: Array, salt: int, rows
     out[item] = mix(np.uint64(np.int64(salt)) ^ np.uint64(ids[item])) % np.uint64(rows)
 
 
-def in_groups(kernel: Callable[..., None], count: int, *arguments: object) -> None:
+def in_groups(kernel: Callable[..., int], count: int, *arguments: object) -> None:
     """Run a kernel whose threads claim groups of `count` ids. It compiles sooner than an `item_kernel`."""
     claims = np.zeros(1, np.int64)
     pool.run([(kernel, (claims, *arguments))], pool.threads_for(128 * count))

@@ -4,8 +4,8 @@ A slot is 0 if free, or else holds a row (from 1) below a tag: 31 bits of its id
 the probe starts, and spares most comparisons. Slots may come unchecked from a mapped file, so no lookup
 trusts them. Files hold slots, so this layout is part of their format.
 
-All run on the CPU (`cpu_kernel` is `numba.njit`). In `find_integers` and `find_text` a thread owns a group
-of ids; the others use one thread.
+All run on the CPU (both decorators stand for `numba.njit`). In `find_integers` and `find_text` a thread owns
+a group of ids; the others use one thread.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy import ndarray
 from jagged._ids.hashing import GROUP, claim_group, mix, text_key, word_at
 from jagged._ids.raw import Text, end_of_id
 from jagged.backend.copies import prefetch_byte as prefetch
-from jagged.backend.kernels import cpu_kernel, inline
+from jagged.backend.kernels import cpu_kernel, inline, threaded_kernel
 
 _ROW = 2**32 - 1
 _AHEAD = 16  # ids between a prefetch and its use
@@ -80,7 +80,7 @@ def find_short_text(slots: ndarray, known: Text, data: ndarray, rows: ndarray) -
         rows[index] = row if start < end else 0  # "" is missing
 
 
-@cpu_kernel
+@threaded_kernel
 def find_integers(
     thread: int, threads: int, claims: ndarray, slots: ndarray, known: ndarray, ids: ndarray, rows: ndarray
 ) -> None:
@@ -105,7 +105,7 @@ def find_integers(
                 rows[index], probes = _candidate(slots, tag, probes, len(known))
 
 
-@cpu_kernel
+@threaded_kernel
 def find_text(
     thread: int,
     threads: int,

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jagged.backend.compiler.cache import DiskCache, fingerprint
-from jagged.backend.compiler.numba_internals import cached_njit, register_helper
+from jagged.backend.compiler.numba_internals import cached_njit, call_storer, register_helper
 from jagged.backend.compiler.primitives import atomic_add
 from jagged.backend.dtypes import Array
 
@@ -51,7 +51,27 @@ def subroutine(function: Function) -> Function:
 def cpu_kernel(function: Function, name: str | None = None) -> Function:
     """Compile `function` on first call, without the GIL, through the disk cache."""
     function.__qualname__ = f"{name or function.__name__}_{fingerprint(function)}"
-    return cached_njit(function, DiskCache(function.__qualname__))
+    return cached_njit(function, DiskCache(function.__qualname__), nogil=True)
+
+
+def brief_kernel(function: Function) -> Function:
+    """As `cpu_kernel`, but it keeps the GIL, since getting that back can take longer than it runs."""
+    function.__qualname__ = f"{function.__name__}_{fingerprint(function)}"
+    return cached_njit(function, DiskCache(function.__qualname__), nogil=False)
+
+
+def threaded_kernel(function: Callable[..., None], name: str | None = None) -> Callable[..., int]:
+    """Compile `function(thread, threads, *arguments)` for `threads.run`, as `cpu_kernel` does."""
+    body = subroutine(function)
+    store_call = call_storer(body)
+
+    def run_or_store(room: Array, arguments: tuple[object, ...]) -> int:
+        if len(room):
+            return store_call(room, arguments)
+        body(0, 1, *arguments)
+        return 0
+
+    return cpu_kernel(run_or_store, name or function.__name__)
 
 
 @inline
@@ -70,9 +90,9 @@ class ItemKernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self.body = inline(body)
-        self._on_cpu: Callable[..., None] | None = None
+        self._on_cpu: Callable[..., int] | None = None
 
-    def on_cpu(self) -> Callable[..., None]:
+    def on_cpu(self) -> Callable[..., int]:
         """The kernel in which each thread claims chunks of items."""
         if self._on_cpu is not None:
             return self._on_cpu
@@ -89,7 +109,7 @@ class ItemKernel:
                     body(item, 0, 1, *arguments)
                 first = atomic_add(claims, 0, 1) * chunk
 
-        self._on_cpu = cpu_kernel(each_item, body.__name__)
+        self._on_cpu = threaded_kernel(each_item, body.__name__)
         return self._on_cpu
 
     def on_cuda(self, lanes: int) -> Callable[..., None]:

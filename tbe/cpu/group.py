@@ -16,6 +16,7 @@ from numba import uint64
 from jagged.backend.copies import copy_bytes, prefetch_byte
 from jagged.backend.dtypes import Array
 from jagged.backend.kernels import inline, subroutine
+from jagged.backend.runtime import threads
 from jagged.backend.runtime.threads import DirectKernel
 from tbe._tables.fields import (
     BAD_OFFSETS,
@@ -70,50 +71,56 @@ def linearize(
     feature = batch.features[f]
     num_rows = feature[ROWS]
     padding = feature[PADDING]
-    first_bag = feature[FIRST_BAG]
-    first_element = feature[START]
     stride = feature[STRIDE]
-    scaled = len(runs.scales) > 0
-    for sample in range(first_sample, end_sample):
-        start, stop = bag_bounds(batch, first_bag + sample)
+    element = feature[START] + first_sample * stride
+    begin = place
+    for bag in range(feature[FIRST_BAG] + first_sample, feature[FIRST_BAG] + end_sample):
+        start, stop = bag_bounds(batch, bag)
         if place + stop - start > end:  # Only bags that overlap can outgrow their room.
             batch.status[BAD_OFFSETS] = 1
             break
-        element = first_element + sample * stride
-        if scaled:
-            _note_scales(batch, runs, f, start, stop, element, place)
         bad_ids = 0
         for i in range(start, stop):
             row = batch.ids[uint64(i)]
             if uint64(row) >= uint64(num_rows):
                 bad_ids += 1
             elif row != padding:
-                source = place if scaled else element
-                runs.pairs[uint64(place)] = row << runs.shift | source
+                runs.pairs[uint64(place)] = row << runs.shift | element
                 place += 1
         if bad_ids:
-            report_bad_ids(batch, first_bag + sample, bad_ids)
+            report_bad_ids(batch, bag, bad_ids)
+        element += stride
+    if len(runs.scales):
+        return _note_scales(batch, runs, f, first_sample, end_sample, begin, place)
     return place
 
 
-@inline
+@subroutine
 def _note_scales(
-    batch: KernelBatch, runs: Runs, f: int, start: int, stop: int, element: int, place: int
-) -> None:
-    """For each pair of a bag, note where its gradient begins and what multiplies it."""
+    batch: KernelBatch, runs: Runs, f: int, first_sample: int, end_sample: int, place: int, end: int
+) -> int:
+    """Write the pairs again, each with its own place as its source. There, note its element and its scale."""
     feature = batch.features[f]
-    count = 1
-    if feature[POOLING] == MEAN:
-        count = count_ids(batch.ids, start, stop, feature[ROWS], feature[PADDING])
-    for i in range(start, stop):
-        row = batch.ids[uint64(i)]
-        if uint64(row) < uint64(feature[ROWS]) and row != feature[PADDING]:
-            if feature[POOLING] == MAX:  # Each id has a gradient of its own, from `route_to_maxima`.
-                element = (feature[COPY] * len(batch.ids) + i) * feature[DIM]
-            weight = batch.weights[uint64(i)] if len(batch.weights) else _ONE
-            runs.elements[uint64(place)] = element
-            runs.scales[uint64(place)] = weight / np.float32(count)
-            place += 1
+    num_rows = feature[ROWS]
+    padding = feature[PADDING]
+    pooling = feature[POOLING]
+    for sample in range(first_sample, end_sample):
+        start, stop = bag_bounds(batch, feature[FIRST_BAG] + sample)
+        element = feature[START] + sample * feature[STRIDE]
+        count = count_ids(batch.ids, start, stop, num_rows, padding) if pooling == MEAN else 1
+        for i in range(start, stop):
+            row = batch.ids[uint64(i)]
+            if uint64(row) < uint64(num_rows) and row != padding and place < end:
+                if pooling == MAX:  # Each id has a gradient of its own, from `route_to_maxima`.
+                    element = (feature[COPY] * len(batch.ids) + i) * feature[DIM]
+                weight = batch.weights[uint64(i)] if len(batch.weights) else _ONE
+                runs.pairs[uint64(place)] = row << runs.shift | place
+                runs.elements[uint64(place)] = element
+                runs.scales[uint64(place)] = weight / np.float32(count)
+                place += 1
+        if place == end:
+            break
+    return place
 
 
 @subroutine
@@ -259,6 +266,5 @@ def sort_tables(plan: Plan, batch: KernelBatch, room: int) -> Runs:
     runs, block = new_runs(plan, batch, room, len(plan.stores), spares=1)
     starts = np.empty(STARTS_SHAPE, np.uint32)
     variant = (batch.ids.dtype, batch.offsets.dtype)
-    kernel, arguments = _sort_tables.call(variant, batch, plan.first_features, runs, block[0], starts)
-    kernel(0, 1, *arguments)
+    threads.run([_sort_tables.call(variant, batch, plan.first_features, runs, block[0], starts)], 1)
     return runs

@@ -90,9 +90,9 @@ def _cut(
     first_ids: Array,
     runs: Runs,
     chunks: Array,
+    wanted: int,
 ) -> None:
-    """Describe the chunks. `first_ids` counts the ids before each feature."""
-    wanted = _CHUNKS_PER_THREAD * threads
+    """Describe about `wanted` chunks. `first_ids` counts the ids before each feature."""
     total = len(runs.pairs)
     c = 0
     split_chunks = 0
@@ -236,8 +236,7 @@ def sort_chunks(plan: Plan, batch: KernelBatch, first_ids: Array, num_threads: i
         claims=np.zeros((2, most_chunks), np.int64),
     )
     variant = (batch.ids.dtype, batch.offsets.dtype)
-    cut, arguments = _cut.call(variant, batch, plan.first_features, first_ids, runs, scratch.chunks)
-    cut(0, num_threads, *arguments)
+    threads.run([_cut.call(variant, batch, plan.first_features, first_ids, runs, scratch.chunks, wanted)], 1)
     threads.run([_first_round.call(variant, batch, runs, scratch)], num_threads)
     if runs.first_parts.item(-1) > len(plan.stores):
         threads.run([_second_round.call(None, runs, scratch)], num_threads)

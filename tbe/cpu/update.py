@@ -68,7 +68,7 @@ def _kernel(kind: StepKind, scaled: bool) -> DirectKernel:
     prefetch_row_and_state = fusion.prefetch_row_and_state(spec)
     load_row_and_state = fusion.load_row_and_state(spec)
     apply_rule = fusion.apply_rule(spec)
-    ahead = max(4, ids_ahead(4 * dim) // 3)  # Each id brings a row and a gradient.
+    ahead = max(8, ids_ahead(4 * dim) * 2 // 3)  # Each id brings a row and a gradient.
     chunk_size = BYTES_PER_CLAIM // max(4 * dim, 64)
 
     @inline

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from support import host, on, run_python
 
 import tbe
 from jagged import KeyedJaggedTensor
+from jagged.backend.compiler.primitives import atomic_add
+from jagged.backend.kernels import threaded_kernel
 from jagged.backend.runtime import threads as pool
 from jagged.backend.runtime.signals import signals_held
 from optim import SGD, SparseGradient
@@ -198,20 +201,31 @@ def test_a_step_from_a_handler_is_whole_or_refused(tmp_path, outer):
     assert refusals and all("signal handler" in refusal for refusal in refusals)
 
 
+SEATED, RELEASED, FINISHED = range(3)
+
+
+@threaded_kernel
+def slow_in_the_worker(thread, threads, flags):
+    if thread:
+        atomic_add(flags, SEATED, 1)
+    while not atomic_add(flags, RELEASED if thread else SEATED, 0):
+        pass
+    atomic_add(flags, FINISHED, thread)
+
+
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
 def test_signals_do_not_end_the_wait_for_a_worker():
-    """The worker sends them while the caller waits for it, and only then finishes."""
-    seated, finished, caller = threading.Event(), [], threading.get_ident()
+    """They come while the caller waits for the worker, and only then may that finish."""
+    flags = np.zeros(3, np.int64)
+    caller = threading.get_ident()
 
-    def slow_in_the_worker(thread, threads):
-        if thread:
-            seated.set()
-            for _ in range(3):
-                threading.Event().wait(0.05)
-                signal.pthread_kill(caller, signal.SIGUSR1)
-            finished.append(True)
-        elif threads:
-            assert seated.wait(60)
+    def send_signals():
+        while not flags[SEATED]:
+            time.sleep(0.01)
+        for _ in range(3):
+            time.sleep(0.05)
+            signal.pthread_kill(caller, signal.SIGUSR1)
+        flags[RELEASED] = 1
 
     def time_out(number, frame):
         raise TimeoutError
@@ -220,9 +234,10 @@ def test_signals_do_not_end_the_wait_for_a_worker():
         pytest.skip("handlers run in the main thread")
     previous = signal.signal(signal.SIGUSR1, time_out)
     try:
+        threading.Thread(target=send_signals, daemon=True).start()
         with pytest.raises(TimeoutError):
-            pool.run([(slow_in_the_worker, ())], 2)
-        assert finished
+            pool.run([(slow_in_the_worker, (flags,))], 2)
+        assert flags[FINISHED]
     finally:
         signal.signal(signal.SIGUSR1, previous)
 

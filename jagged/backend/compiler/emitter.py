@@ -166,7 +166,7 @@ class Emitter:
 
     # Float maths
 
-    def _call(self, name: str, result_type: ir.Type, *values: ir.Value) -> ir.Value:
+    def call(self, name: str, result_type: ir.Type, *values: ir.Value) -> ir.Value:
         function_type = ir.FunctionType(result_type, [value.type for value in values])
         return self.builder.call(declare_function(self.builder.module, function_type, name), values)
 
@@ -174,7 +174,7 @@ class Emitter:
         values = [operand.value for operand in self.alike(*operands)]
         width = getattr(values[0].type, "count", None)
         suffix = f"v{width}f32" if width else "f32"
-        return Vector(self, self._call(f"llvm.{name}.{suffix}", values[0].type, *values), np.float32)
+        return Vector(self, self.call(f"llvm.{name}.{suffix}", values[0].type, *values), np.float32)
 
     def sqrt(self, x: Vector) -> Vector:
         return self._maths("sqrt", x)
@@ -238,7 +238,7 @@ class Emitter:
     def prefetch(self, address: Vector, level: int = 1) -> None:
         """Start loading a line into the cache of that level."""
         pointer = self._pointer(address, ir.IntType(8))
-        self._call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(4 - level), _I32(1))
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(4 - level), _I32(1))
 
     def atomic_add(self, array: Pointer, index: Vector, amount: Vector) -> Vector:
         """Returns what the element held."""
@@ -305,7 +305,7 @@ class CudaEmitter(Emitter):
 
     def _maths(self, name: str, *operands: "Vector | float") -> Vector:
         function = "__nv_fmaf" if name == "fmuladd" else f"__nv_{name}f"
-        return self._each(lambda *x: self._call(function, ir.FloatType(), *x), np.float32, *operands)
+        return self._each(lambda *x: self.call(function, ir.FloatType(), *x), np.float32, *operands)
 
     def _ptx(
         self, code: str, constraints: str, result_type: ir.Type, *values: ir.Value, effects: bool = False
@@ -348,7 +348,7 @@ class CudaEmitter(Emitter):
         """A GPU hides latency by running other warps."""
 
     def _warp_lane(self) -> Vector:
-        return Vector(self, self._call("llvm.nvvm.read.ptx.sreg.laneid", _I32), np.uint32)
+        return Vector(self, self.call("llvm.nvvm.read.ptx.sreg.laneid", _I32), np.uint32)
 
     def lane(self, lanes: int) -> Vector:
         """This thread's place among the `lanes` that share a row."""
@@ -360,12 +360,12 @@ class CudaEmitter(Emitter):
 
     def synchronize(self, lanes: int) -> None:
         """Wait for the row's other lanes."""
-        self._call("llvm.nvvm.bar.warp.sync", ir.VoidType(), self._lanes_mask(lanes).value)
+        self.call("llvm.nvvm.bar.warp.sync", ir.VoidType(), self._lanes_mask(lanes).value)
 
     def exchange(self, value: Vector, distance: int, lanes: int) -> Vector:
         """The `value` of the lane whose number differs in the bit `distance`."""
         mask = self._lanes_mask(lanes)
-        shuffled = self._call(
+        shuffled = self.call(
             "llvm.nvvm.shfl.sync.i32",
             ir.LiteralStructType([_I32, ir.IntType(1)]),
             *(mask.value, _I32(3), value.view(np.uint32).value, _I32(distance), _I32(31)),  # 3: butterfly

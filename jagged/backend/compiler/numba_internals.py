@@ -268,6 +268,54 @@ def register_helper(function: Callable[..., object], inlined: bool) -> None:
     lower_builtin(function, types.VarArg(types.Any))(lower)
 
 
+# A stored call's code takes (the address of its arguments, thread, threads), and returns whether it raised.
+STORED_CODE = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * 3)
+
+
+def call_storer(function: Callable[..., None]) -> Callable[..., int]:
+    """Make `store_call(room, arguments)`, by which a kernel leaves a call of `function` for other threads.
+
+    It writes the address of a `STORED_CODE` into the int64 array `room`, and then the tuple of arguments.
+    It returns how many elements that takes, and writes nothing if `room` is shorter.
+    """
+
+    def store_call(room: np.ndarray, arguments: tuple[object, ...]) -> int:
+        raise NotImplementedError("only compiled code can store a call")
+
+    class Typing(AbstractTemplate):
+        key = store_call
+
+        def generic(self, arguments: Sequence[types.Type], keywords: object) -> Signature:
+            return types.int64(*arguments)
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, call: Signature, values: ir.Value) -> ir.Value:
+        arguments = values[1]
+        kinds = (types.int64, types.int64, *call.args[1])
+        helper = _compile_helper(function, False, kinds)
+        context.add_linking_libs([helper.library])
+
+        code = ir.Function(builder.module, STORED_CODE, f"stored_{helper.fndesc.mangled_name}")
+        code.linkage = "internal"
+        inside = ir.IRBuilder(code.append_basic_block())
+        address, thread, threads = code.args
+        loaded = inside.load(inside.inttoptr(address, arguments.type.as_pointer()))
+        unpacked = [thread, threads, *cgutils.unpack_tuple(inside, loaded)]
+        status, _ = context.call_internal_no_propagate(inside, helper.fndesc, helper.signature, unpacked)
+        inside.ret(inside.zext(status.is_error, STORED_CODE.return_type))
+
+        room = context.make_array(call.args[0])(context, builder, values[0])
+        stored = cgutils.make_anonymous_struct(builder, [builder.ptrtoint(code, ir.IntType(64)), arguments])
+        size = context.get_constant(types.int64, context.get_abi_sizeof(stored.type) // 8)
+        with builder.if_then(builder.icmp_signed("<=", size, room.nitems)):
+            builder.store(stored, builder.bitcast(room.data, stored.type.as_pointer()))
+        return size
+
+    infer_global(store_call, types.Function(Typing))
+    lower_builtin(store_call, types.Array, types.Any)(lower)
+    vars(store_call)["emitted_by"] = lower  # the cache's fingerprint follows it
+    return store_call
+
+
 def describe_type(kind: types.Type) -> str:
     """Text that differs whenever compiled code would. Numba's own leaves out the names of fields."""
     if isinstance(kind, types.BaseTuple):
@@ -307,17 +355,16 @@ def _refuse_without_jit(*arguments: object) -> NoReturn:
     )
 
 
-def cached_njit(function: Callable[..., object], shelf: Shelf) -> Dispatcher:
+def cached_njit(function: Callable[..., object], shelf: Shelf, nogil: bool) -> Dispatcher:
     if numba.config.DISABLE_JIT:
         return _refuse_without_jit
-    kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, pipeline_class=_KernelCompiler, **KERNEL_OPTIONS)(
-        function
-    )
+    njit = numba.njit(nogil=nogil, no_cfunc_wrapper=True, pipeline_class=_KernelCompiler, **KERNEL_OPTIONS)
+    kernel = njit(function)
     kernel._cache = _ShelfCache(shelf)
     return kernel
 
 
-def entry_point(kernel: Dispatcher, arguments: Sequence[object]) -> Callable[..., object]:
+def entry_point(kernel: Dispatcher, arguments: Sequence[object]) -> Callable[..., int]:
     """`kernel` compiled for the types of `arguments`, as a C function that takes those types on trust."""
     if numba.config.DISABLE_JIT:
         _refuse_without_jit()

@@ -53,18 +53,15 @@ class Cpu(Device):
         if not items:
             return no_launch
         # Running no items compiles the kernel.
-        kernel.on_cpu()(0, 1, np.zeros(1, np.int64), 0, arguments)
+        threads.run([(kernel.on_cpu(), (np.zeros(1, np.int64), 0, arguments))], 1)
         return functools.partial(self.launch, kernel, items, *arguments, work=work)
 
     def launch(
         self, kernel: ItemKernel, items: int, *arguments: object, lanes: int = 1, work: int = 0
     ) -> None:
-        if not items:
-            return
-        count = threads.threads_for(work)
-        if count > 1:  # Compile first, since Ctrl-C is held back while several threads run.
-            kernel.on_cpu()(0, 1, np.zeros(1, np.int64), 0, arguments)
-        threads.run([(kernel.on_cpu(), (np.zeros(1, np.int64), items, arguments))], count)
+        if items:
+            call = (kernel.on_cpu(), (np.zeros(1, np.int64), items, arguments))
+            threads.run([call], threads.threads_for(work))
 
 
 CPU: Device = Cpu()

@@ -1,4 +1,4 @@
-"""A pool of plain Python threads for kernels that release the GIL.
+"""A pool of threads for kernels that release the GIL. `jobs.py` has its compiled half.
 
 Every thread makes the same kernel calls, and the kernels claim their work from shared counters.
 The caller works too, so a job is done even if no worker ever wakes. Numba's `prange` is avoided:
@@ -14,19 +14,25 @@ import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 
+import numpy as np
+
 from jagged.backend.compiler.numba_internals import entry_point
-from jagged.backend.kernels import cpu_kernel
+from jagged.backend.kernels import threaded_kernel
+from jagged.backend.runtime import jobs
 from jagged.backend.runtime.cores import default_threads
 from jagged.backend.runtime.signals import signals_held
 
-# A kernel and its arguments. It is called as kernel(thread, threads, *arguments).
-Call = tuple[Callable[..., object], tuple[object, ...]]
+# A `threaded_kernel`, and the arguments that follow its `thread` and `threads`.
+Call = tuple[Callable[..., int], tuple[object, ...]]
 
-# Waking a worker costs tens of microseconds, so each must have about this many bytes to move.
-BYTES_PER_THREAD = 1 << 20
-_PATIENCE = 200e-6  # seconds; a chunk takes less, unless its thread has lost its core
+# Handing a job over costs some microseconds, and waking a worker tens. So each must move this many bytes.
+BYTES_PER_THREAD = 1 << 19
+_MOST_WORKERS = 255
+_USUAL_CALL_SIZE = 256  # int64s, of which an array takes seven or more
+_NO_ROOM = np.empty(0, np.int64)  # A kernel that has no room to store its call makes it at once.
 _current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
 _limit: int | None = None  # until it is set or first needed
 
@@ -62,54 +68,34 @@ class DirectKernel:
     The caller names a `variant` instead, which must differ whenever the arguments' types do.
     """
 
-    def __init__(self, function: Callable[..., object]) -> None:
-        self._kernel = cpu_kernel(function)
-        self._variants: dict[Hashable, Callable[..., object]] = {}
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._kernel = threaded_kernel(function)
+        self._variants: dict[Hashable, Callable[..., int]] = {}
 
     def call(self, variant: Hashable, *arguments: object) -> Call:
         """A call for `run`, already compiled."""
         compiled = self._variants.get(variant)
         if compiled is None:
-            compiled = self._variants[variant] = entry_point(self._kernel, (0, 1, *arguments))
+            compiled = self._variants[variant] = entry_point(self._kernel, (_NO_ROOM, arguments))
         return compiled, arguments
 
 
-class _Job:
-    """Calls that the caller and some workers all make."""
-
-    def __init__(self, calls: Sequence[Call], threads: int) -> None:
-        self.calls = calls
-        self.threads = threads
-        self.joined: list[tuple[_Worker, threading.Lock]] = []  # each lock is held until its worker is done
-        self.error: BaseException | None = None
-
-    def work(self, thread: int) -> None:
-        calls = self.calls
-        # Threads start on different calls, so they seldom want the GIL at the same moment.
-        first = thread * len(calls) // self.threads
-        try:
-            for kernel, arguments in (*calls[first:], *calls[:first]):
-                kernel(thread, self.threads, *arguments)
-        except BaseException as error:
-            self.error = error
-
-
 class _Worker:
-    def __init__(self) -> None:
-        self.invitations: queue.SimpleQueue[tuple[_Job, int]] = queue.SimpleQueue()
+    def __init__(self, mailbox: np.ndarray, thread: int) -> None:
+        self.mailbox = mailbox
+        self.alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._creator = threading.get_native_id()
-        thread = threading.Thread(target=self._serve, name="jagged-worker", daemon=True)
-        thread.start()
-        self._id = thread.native_id or 0
+        jobs.serve(mailbox, thread)  # This only compiles it, since the mailbox says that it is asleep.
+        running = threading.Thread(target=self._serve, args=[thread], name="jagged-worker", daemon=True)
+        running.start()
+        self._id = running.native_id or 0
         if self._id == self._creator:
             raise RuntimeError("threads are greenlets here, as under gevent")
 
-    def _serve(self) -> None:
+    def _serve(self, thread: int) -> None:
         while threading.get_native_id() != self._creator:
-            job, thread = self.invitations.get()
-            with (working := threading.Lock()):
-                job.joined.append((self, working))
-                job.work(thread)
+            self.alarms.get()
+            jobs.serve(self.mailbox, thread)
 
     def move_to(self, cores: set[int]) -> None:
         with contextlib.suppress(OSError):  # A sandbox may forbid it, which only costs time.
@@ -119,53 +105,73 @@ class _Worker:
 class _Pool:
     def __init__(self) -> None:
         self.workers: list[_Worker] = []
+        self.mailboxes = np.zeros((_MOST_WORKERS, 16), np.int64)  # far enough apart to share no cache line
         self.avoided_core: int | None = None
+        self._growing = threading.Lock()
 
-    def ready(self, count: int) -> list[_Worker]:
-        """Up to `count` workers, kept off the caller's core."""
-        if len(self.workers) < count:
-            self.avoided_core = None
-            # If the process is out of threads, or shutting down, the caller works alone.
-            with contextlib.suppress(RuntimeError):
-                while len(self.workers) < count:
-                    self.workers.append(_Worker())
-        # Linux wakes a thread on its waker's core if the others look busy, as when BLAS threads spin.
+    def run(self, job: np.ndarray, threads: int) -> None:
+        if len(self.workers) < threads - 1:
+            self._grow(min(threads - 1, _MOST_WORKERS))
+        self._keep_workers_off_this_core()
+        workers = self.workers[: threads - 1]
+        for worker in workers:
+            if jobs.invite(worker.mailbox, job):
+                worker.alarms.put(None)
+        # Leading a second time finds no work left, and only waits.
+        while (late := jobs.lead(self.mailboxes[: len(workers)], job)) >= 0:
+            self._wait_for(workers[late], job)
+
+    def _grow(self, count: int) -> None:
+        # If the process is out of threads, or shutting down, the caller works alone.
+        with self._growing, contextlib.suppress(RuntimeError):
+            for place in range(len(self.workers), count):
+                self.workers.append(_Worker(self.mailboxes[place], thread=place + 1))
+                self.avoided_core = None
+
+    def _keep_workers_off_this_core(self) -> None:
+        """Linux wakes a thread on its waker's core if the others look busy, as when BLAS threads spin."""
         if _current_core and (core := _current_core()) != self.avoided_core:
             self.avoided_core = core
             if other_cores := os.sched_getaffinity(0) - {core}:
                 for worker in self.workers:
                     worker.move_to(other_cores)
-        return self.workers[:count]
 
-    def wait_for(self, worker: _Worker, working: threading.Lock) -> None:
-        if working.acquire(timeout=_PATIENCE):
-            return
-        # The worker has lost its core. Lend it this one, which is about to fall idle.
+    def _wait_for(self, worker: _Worker, job: np.ndarray) -> None:
+        """A late worker may have lost its core. Lend it this one, and sleep until it is done."""
         if _current_core:
             worker.move_to({max(_current_core(), 0)})
             self.avoided_core = None
-        working.acquire()
+        while worker.mailbox[0] == -job.ctypes.data:
+            time.sleep(50e-6)
+        self._keep_workers_off_this_core()
 
 
 _pool = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.workers.clear)
+if hasattr(os, "register_at_fork"):  # A child has none of its parent's threads.
+    os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+
+
+def _new_job(calls: Sequence[Call], threads: int, call_size: int = _USUAL_CALL_SIZE) -> np.ndarray:
+    job = np.empty(jobs.FIRST_CALL + len(calls) * call_size, np.int64)
+    job[: jobs.FIRST_CALL] = threads, len(calls), call_size, False
+    place = jobs.FIRST_CALL
+    for kernel, arguments in calls:
+        needed = kernel(job[place : place + call_size], arguments)
+        if needed > call_size:
+            return _new_job(calls, threads, needed)
+        place += call_size
+    return job
 
 
 def run(calls: Sequence[Call], threads: int) -> None:
     """Make each call on `threads` threads, and return when all are done."""
     if threads == 1:
         for kernel, arguments in calls:
-            kernel(0, 1, *arguments)
+            kernel(_NO_ROOM, arguments)
         return
+    job = _new_job(calls, threads)
     # If Ctrl-C ended the wait, workers would go on writing to memory that the caller had freed.
     with signals_held():
-        job = _Job(calls, threads)
-        for thread, worker in enumerate(_pool.ready(threads - 1), 1):
-            worker.invitations.put((job, thread))
-        job.work(0)
-        job.calls = []  # A worker that wakes late now finds nothing to do, and keeps no array alive.
-        for worker, working in job.joined:
-            _pool.wait_for(worker, working)
-    if job.error is not None:
-        raise job.error
+        _pool.run(job, threads)
+    if job[jobs.FAILED]:
+        raise RuntimeError("a kernel raised an exception; after jagged.set_num_threads(1) it will be shown")
