@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 
 from jagged._arguments import ArrayLike, as_array
+from jagged._ids.encoder import Mark
 from jagged.backend.devices import (
     CPU,
     Device,
@@ -71,7 +72,7 @@ class SparseGradient(PickledByName):
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to __rmul__
     _known_finite = False  # If a collection has checked the values, `apply` need not wait for a GPU to do so.
     # For each batch that it came from: the encoder's mark, and the rows. `apply` refuses them once stale.
-    _origins: tuple[tuple[tuple[int, int], Array], ...] = ()
+    _origins: tuple[tuple[Mark, Array], ...] = ()
 
     @follows_data
     def __init__(self, rows: ArrayLike, values: ArrayLike) -> None:

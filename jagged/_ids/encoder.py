@@ -18,7 +18,7 @@ from jagged.backend.dtypes import Array
 from jagged.pickling import PickledByName
 
 Description: TypeAlias = dict[str, Any]  # JSON
-Mark: TypeAlias = tuple[int, int]  # an encoder's token, and its count of evictions
+Mark: TypeAlias = tuple[int, int, int, bytes]  # `jagged/_containers/marks.py` explains it
 
 _VERSION = 2
 
@@ -35,7 +35,11 @@ class Encoder(PickledByName, abc.ABC):
 
     def _mark(self) -> Mark:
         """What a batch remembers of the encoder that made it. Take it before looking ids up."""
-        return self._token, 0
+        return self._token, 0, 0, self._signature()
+
+    @abc.abstractmethod
+    def _signature(self) -> bytes:
+        """A few bytes that differ between encoders which give ids different rows, as far as can be told."""
 
     def _takes_integers(self) -> bool:
         """Whether a raw id may be an integer, and so be mistaken for a row."""

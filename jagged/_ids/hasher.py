@@ -88,6 +88,9 @@ class Hasher(Encoder):
     def __repr__(self) -> str:
         return f"Hasher({self._num_rows}, seed={self._seed})"
 
+    def _signature(self) -> bytes:
+        return f"Hasher({self._num_rows}, {self._seed})".encode()
+
     @follows_data
     def _encode(self, ids: RawIds) -> Array:
         device = device_of(ids)

@@ -140,7 +140,10 @@ class IdMap(Encoder):
             return self._index.decode(rows, len(self), self._used, "the IdMap")
 
     def _mark(self) -> Mark:
-        return self._token, self._evictions.clock
+        return self._token, self.evicted, self._used + self.evicted, self._signature()
+
+    def _signature(self) -> bytes:
+        return b"IdMap"  # Its ids keep changing.
 
     def _takes_integers(self) -> bool:
         return self._index.takes_integers()

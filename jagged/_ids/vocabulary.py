@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,9 @@ from jagged._ids.suspect import warn_if_suspect
 from jagged._storage.mapping import verify_source
 from jagged.backend.devices import follows_data
 from jagged.pickling import vocabulary_state
+
+# The rows whose ids make a signature. An id more or less shifts all later rows, so a few are enough.
+_SAMPLED_ROWS = np.unique(np.geomspace(1, 2**31, 200).astype(np.int64))
 
 
 def _all_ids(ids: RawIds) -> Ids:
@@ -47,10 +51,11 @@ class Vocabulary(Encoder):
     (['fig', None], False, array([1, 3, 2]))
     """
 
-    __slots__ = ("_counts", "_index")
+    __slots__ = ("_counts", "_index", "_sampled")
     _FORMAT = "jagged.Vocabulary"
     _NOUN = "a vocabulary"
     _counts: np.ndarray | None
+    _sampled: bytes | None  # the signature, once it has been needed
 
     @follows_data
     def __init__(self, ids: RawIds, min_count: int = 1, *, max_size: int | None = None) -> None:
@@ -60,6 +65,7 @@ class Vocabulary(Encoder):
         known, self._counts = _most_frequent(_all_ids(ids), min_count, limit)
         warn_if_suspect(known, "the vocabulary")
         self._index = Index.of(known)
+        self._sampled = None
 
     @property
     def counts(self) -> np.ndarray | None:
@@ -90,6 +96,7 @@ class Vocabulary(Encoder):
         Encoder.__init__(extended)
         vars(extended).update(vars(self))
         extended._index = Index.of(join([self._index.ids, new]))
+        extended._sampled = None
         extended._counts = None
         if self._counts is not None:
             seen = np.bincount(rows, minlength=len(self))
@@ -113,6 +120,13 @@ class Vocabulary(Encoder):
         """The id of each row, as an array of Python objects, with None for row 0 and for -1."""
         return self._index.decode(rows, len(self), len(self) - 1, "the vocabulary")
 
+    def _signature(self) -> bytes:
+        if self._sampled is None:
+            ids = Vocabulary.decode(self, _SAMPLED_ROWS[: _SAMPLED_ROWS.searchsorted(len(self))])
+            checks = [zlib.crc32(ascii(id_).encode()).to_bytes(4) for id_ in ids]
+            self._sampled = b"Vocabulary" + b"".join(checks)
+        return self._sampled
+
     def _takes_integers(self) -> bool:
         return self._index.takes_integers()
 
@@ -134,6 +148,7 @@ class Vocabulary(Encoder):
     def _restore(self, description: Description, read: Read) -> None:
         Encoder.__init__(self)
         self._index = restore_index(description.get("kind"), read, description.get("has_slots", False))
+        self._sampled = None
         self._counts = None
         if description.get("has_counts"):
             self._counts = vector(read, "counts", np.int64, length=len(self))

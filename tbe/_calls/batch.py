@@ -7,7 +7,7 @@ import numpy as np
 
 from jagged import IdMap, KeyedJaggedTensor
 from jagged._containers.keyed_jagged_tensor import BatchLike, as_batch, trusted_batch
-from jagged._containers.marks import Mark
+from jagged._containers.marks import Mark, signatures_agree
 from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH, Array
 from tbe._calls import sharing
@@ -51,17 +51,33 @@ def require_current_rows(batch: KeyedJaggedTensor, feature: str, store: Store) -
 
 
 def require_same_owners(store: Store, mark: Mark, name: str, get_rows: Callable[[], Array]) -> None:
-    """Refuse rows that have gone to other ids since `mark`. They are read only if some row has."""
-    token, clock = mark
+    """Refuse rows that stand for other ids in the table than they did at `mark`."""
+    encoder = store.encoder
+    if encoder is None:
+        return
+    token, clock, admitted, signature = mark
     if token in store.retired_encoders:
         raise ValueError(
             f"{name} was encoded before table {store.table.name!r} got an encoder that may give "
             "its ids other rows; encode the raw ids again"
         )
+    is_own = token == store.encoder_token or token in store.outgrown_encoders
+    if not is_own and not signatures_agree(signature, encoder._signature()):
+        raise ValueError(
+            f"{name} was encoded by another encoder than the {type(encoder).__name__} of table "
+            f"{store.table.name!r}, so its rows stand for other ids; pass bags.encode(data)"
+        )
     # A plain function has no token, and nothing is known of when its rows were valid.
-    if token and isinstance(store.encoder, IdMap) and clock < store.encoder.evicted:
+    if not token or not isinstance(encoder, IdMap):
+        return
+    if token not in store.outgrown_encoders and admitted > encoder.num_ids + encoder.evicted:
+        raise ValueError(
+            f"{name} was encoded by an IdMap that has admitted more ids than that of table "
+            f"{store.table.name!r}, such as a copy in another process; pass bags.encode(data)"
+        )
+    if clock < encoder.evicted:  # Only now need the rows be read.
         rows = to_host(get_rows())
-        if (stale := store.encoder._changed_since(rows, clock)).any():
+        if (stale := encoder._changed_since(rows, clock)).any():
             raise ValueError(
                 f"the batch is stale: row {rows[stale][0]} of table {store.table.name!r} has been given to "
                 f"another id since {name} was encoded; encode the raw ids again"

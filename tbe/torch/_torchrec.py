@@ -30,13 +30,15 @@ class TorchRecModule(EmbeddingBagModule):
         fused: bool,
     ) -> None:
         super().__init__(bags, fused=fused)
-        self._configs = configs
+        self._configs = [copy.copy(config) for config in configs]
         self._weighted = weighted
 
     def forward(self, features: torchrec.KeyedJaggedTensor) -> torchrec.KeyedTensor:  # type: ignore[override]
         """The pooled rows. As in TorchRec, the batch's weights count only if `is_weighted()`."""
         import torchrec
 
+        if not hasattr(features, "weights_or_none"):
+            raise TypeError(f"features must be a KeyedJaggedTensor, got {type(features).__name__}")
         weights = features.weights() if self._weighted else None
         if not self._weighted and features.weights_or_none() is not None:
             features = copy.copy(features)
@@ -45,7 +47,9 @@ class TorchRecModule(EmbeddingBagModule):
         return torchrec.KeyedTensor(list(schema.keys), list(schema.dims), pooled)
 
     def embedding_bag_configs(self) -> list[torchrec.EmbeddingBagConfig]:
-        """TorchRec's descriptions of the tables."""
+        """TorchRec's descriptions of the tables, at their present sizes."""
+        for config, table in zip(self._configs, self.bags.tables):
+            config.num_embeddings = table.num_embeddings
         return self._configs
 
     def is_weighted(self) -> bool:

@@ -56,6 +56,67 @@ def test_every_call_refuses_raw_integers(device, encoder):
     assert snapshot(bags) == before
 
 
+def encoded_by(encoder, ids):
+    return KeyedJaggedTensor.from_frame({"f": ids}, encoders={"f": encoder})
+
+
+def filled_map(ids):
+    id_map = IdMap(2000)
+    id_map.admit(ids)
+    return id_map
+
+
+CATALOG = np.arange(1000)
+
+
+@pytest.mark.parametrize("spell", [int, str])
+@pytest.mark.parametrize(
+    ("make_own", "make_other"),
+    [
+        (Vocabulary, lambda ids: Vocabulary(ids[::-1])),
+        (Vocabulary, lambda ids: Vocabulary(ids[:700] + ids[701:])),
+        (Vocabulary, lambda ids: Hasher(1001)),
+        (Vocabulary, lambda ids: filled_map(ids[::-1])),
+        (lambda ids: Hasher(1001), lambda ids: Hasher(1001, seed=1)),
+        (lambda ids: Hasher(1001), lambda ids: Hasher(100)),
+        (filled_map, lambda ids: Vocabulary(ids[::-1])),
+    ],
+)
+def test_another_encoders_rows_are_refused(device, make_own, make_other, spell):
+    """As when a test set gets a vocabulary of its own."""
+    ids = [spell(id_) for id_ in CATALOG]
+    bags = one_table(make_own(ids), device)
+    foreign = encoded_by(make_other(ids), ids[-2:])
+    for batch in (foreign, KeyedJaggedTensor.concat_batches([bags.encode({"f": ids[:1]}), foreign])):
+        with pytest.raises(ValueError, match="'f' was encoded by another encoder.*'t'.*bags.encode"):
+            bags(batch.to(device))
+
+
+@pytest.mark.parametrize("make", [Vocabulary, lambda ids: Hasher(50), filled_map])
+def test_an_equal_encoders_rows_are_accepted(make, tmp_path):
+    bags = one_table(make(CATALOG))
+    bags.save(tmp_path / "model")
+    batch = encoded_by(make(CATALOG), [999])
+    for model in (bags, tbe.load(tmp_path / "model"), tbe.load(tmp_path / "model", mmap_mode="r")):
+        assert pooled(model, batch)[0].tolist() == row_of(bags, 999)
+
+
+def test_a_vocabulary_accepts_the_rows_of_the_one_that_it_extends():
+    small = Vocabulary(CATALOG[:100])
+    bags = one_table(small.extend(CATALOG))
+    assert pooled(bags, encoded_by(small, [99]))[0].tolist() == row_of(bags, 99)
+
+
+def test_ids_that_only_a_copy_of_the_map_admitted_are_refused(device):
+    """As when a worker process of any library does the encoding."""
+    bags = one_table(IdMap(10), device)
+    train(bags, ["ann"], admit=True)
+    in_worker = pickle.loads(pickle.dumps(bags))
+    assert pooled(bags, in_worker.encode({"f": ["ann"]}, admit=True))[0].tolist() == row_of(bags, "ann")
+    with pytest.raises(ValueError, match="admitted more ids than that of table 't'"):
+        bags(in_worker.encode({"f": ["bob"]}, admit=True))
+
+
 def test_rows_of_text_ids_need_no_mark():
     bags = one_table(Vocabulary(["ann", "bob"]))
     assert pooled(bags, {"f": [2]})[0].tolist() == row_of(bags, "bob")

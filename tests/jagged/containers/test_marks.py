@@ -19,7 +19,7 @@ class Doubler:
         self.clock = clock
 
     def _mark(self):
-        return 7, self.clock
+        return 7, self.clock, 9, b"doubler"
 
     def __call__(self, ids):
         self.clock += 1
@@ -31,10 +31,14 @@ def encoded(clock=3):
 
 
 def test_readers_take_the_mark_before_the_lookup():
-    assert encoded()._marks == {"a": (7, 3)}
-    assert KeyedJaggedTensor.from_arrow(pa.table(COLUMNS), encoders={"b": Doubler()})._marks == {"b": (7, 3)}
-    assert KeyedJaggedTensor.from_pairs([1, 0, 1], COLUMNS, encoders={"b": abs})._marks == {"b": (0, 0)}
-    assert KeyedJaggedTensor.from_frame({"a": [[], []]}, encoders={"a": abs})._marks == {"a": (0, 0)}
+    assert encoded()._marks == {"a": (7, 3, 9, b"doubler")}
+    assert KeyedJaggedTensor.from_arrow(pa.table(COLUMNS), encoders={"b": Doubler()})._marks == {
+        "b": (7, 3, 9, b"doubler")
+    }
+    assert KeyedJaggedTensor.from_pairs([1, 0, 1], COLUMNS, encoders={"b": abs})._marks == {
+        "b": (0, 0, 0, b"")
+    }
+    assert KeyedJaggedTensor.from_frame({"a": [[], []]}, encoders={"a": abs})._marks == {"a": (0, 0, 0, b"")}
     assert KeyedJaggedTensor.from_frame(COLUMNS)._marks == {}
 
 
@@ -60,7 +64,7 @@ DERIVED = {
 
 @pytest.mark.parametrize("name", DERIVED)
 def test_marks_survive(name, device):
-    assert DERIVED[name](encoded().to(device))._marks == {"a": (7, 3)}
+    assert DERIVED[name](encoded().to(device))._marks == {"a": (7, 3, 9, b"doubler")}
 
 
 def test_a_key_that_is_partly_raw_has_no_mark():

@@ -93,6 +93,16 @@ def test_weights_and_a_feature_of_two_tables(torchrec, fused):
     assert ours.is_weighted() and ours.embedding_bag_configs() == theirs.embedding_bag_configs()
 
 
+def test_configs_follow_a_resize_and_a_dict_is_refused(torchrec):
+    theirs = their_tables(torchrec)
+    ours = from_torchrec(theirs, fused=False)
+    ours.bags.resize("type_a", 999)
+    assert ours.embedding_bag_configs()[0].num_embeddings == 999
+    assert theirs.embedding_bag_configs()[0].num_embeddings == len(theirs.embedding_bags["type_a"].weight)
+    with pytest.raises(TypeError, match="must be a KeyedJaggedTensor, got dict"):
+        ours({"a": [0]})
+
+
 def test_tables_that_torchrec_has_not_drawn_and_bad_arguments(torchrec):
     theirs = their_tables(torchrec, device=torch.device("meta"))
     theirs.embedding_bag_configs()[0].init_fn = torch.nn.init.ones_
