@@ -23,7 +23,7 @@ from jagged._arguments import (
 )
 from jagged._containers import html, printing
 from jagged._containers.container import Container, Trim, as_arrays, checked
-from jagged._containers.marks import Mark
+from jagged._containers.marks import Marks
 from jagged._ops import faults, padding, rearrange, select
 from jagged._ops.layout import Arrays, offsets_from_lengths
 from jagged._ops.padding import Side
@@ -40,7 +40,7 @@ class JaggedTensor(Container):
     JaggedTensor([[3, 7], [], [5]], dtype=int64, device='cpu')
     """
 
-    _mark: Mark | None = None  # set if the values are rows that an encoder gave
+    _mark: Marks | None = None  # set if the values are rows that an encoder gave
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class JaggedTensor(Container):
         self._hold(checked(as_arrays(values, weights, lengths, offsets)))
 
     @classmethod
-    def _trusted(cls, arrays: Arrays, mark: Mark | None = None) -> Self:
+    def _trusted(cls, arrays: Arrays, mark: Marks | None = None) -> Self:
         """A tensor made with no checks and no copies."""
         self = cls.__new__(cls)
         self._mark = mark

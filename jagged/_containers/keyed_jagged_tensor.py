@@ -33,7 +33,7 @@ from jagged._containers.convert.encoding import Encoders
 from jagged._containers.convert.lists import BagsByKey
 from jagged._containers.convert.weights import Weights
 from jagged._containers.jagged_tensor import JaggedTensor
-from jagged._containers.marks import Mark, joined_marks
+from jagged._containers.marks import Marks, joined_marks
 from jagged._containers.state import State, derived
 from jagged._ops import faults, inverse, rearrange, select
 from jagged._ops.copying import gather
@@ -72,7 +72,7 @@ class KeyedJaggedTensor(Container):
     _samples = 0
     _variable = False  # whether keys may store other than one bag per sample
     _inverse: Array | None = None  # (keys, samples): the bag, within its key, that a sample uses
-    _marks: dict[str, Mark] = {}  # for the keys that hold encoded rows; never changed in place
+    _marks: dict[str, Marks] = {}  # for the keys that hold encoded rows; never changed in place
     # It takes a read of the device to learn these two, so they are None until needed, and then passed on.
     _offset_per_key: tuple[int, ...] | None = None
     _expanded_per_key: tuple[int, ...] | None = None  # each key's number of values, with `_inverse` applied
@@ -630,7 +630,7 @@ class KeyedJaggedTensor(Container):
     # Other libraries. What comes in is on the host.
 
     @classmethod
-    def _converted(cls, keys: Sequence[str], arrays: Arrays, marks: dict[str, Mark]) -> Self:
+    def _converted(cls, keys: Sequence[str], arrays: Arrays, marks: dict[str, Marks]) -> Self:
         """The batch that a reader gave, in which every key has a bag for each sample."""
         stride = arrays.num_bags // len(keys) if keys else 0
         batch = cls._trusted(tuple(keys), (stride,) * len(keys), arrays)

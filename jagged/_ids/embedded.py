@@ -66,7 +66,8 @@ def check_overwrite(encoder: Encoder, restored: Encoder) -> None:
             f"cannot restore {restored._NOUN} in the place of {encoder._NOUN}; build the model with "
             f"{restored._NOUN} there"
         )
-    if encoder._mark()[1] == restored._mark()[1] and encoder_digest(encoder) == encoder_digest(restored):
+    same_clock = getattr(encoder, "evicted", 0) == getattr(restored, "evicted", 0)
+    if same_clock and encoder_digest(encoder) == encoder_digest(restored):
         restored._token = encoder._token
         if isinstance(encoder, IdMap) and isinstance(restored, IdMap):
             restored._evictions = encoder._evictions

@@ -18,7 +18,10 @@ from jagged.backend.dtypes import Array
 from jagged.pickling import PickledByName
 
 Description: TypeAlias = dict[str, Any]  # JSON
-Mark: TypeAlias = tuple[int, int, int, bytes]  # `jagged/_containers/marks.py` explains it
+# What a batch remembers of an encoder: (token, evicted, admitted, signature). The token names the encoder.
+# The counts are of all the ids that had lost a row by then, and got one. The signature is for other
+# encoders, such as one from a file, to tell whether they number ids alike. Pickles hold marks.
+Mark: TypeAlias = tuple[int, int, int, str]
 
 _VERSION = 2
 
@@ -35,11 +38,11 @@ class Encoder(PickledByName, abc.ABC):
 
     def _mark(self) -> Mark:
         """What a batch remembers of the encoder that made it. Take it before looking ids up."""
-        return self._token, 0, 0, self._signature()
+        return self._token, 0, 0, self._signature(0)
 
-    @abc.abstractmethod
-    def _signature(self) -> bytes:
-        """A few bytes that differ between encoders which give ids different rows, as far as can be told."""
+    def _signature(self, admitted: int) -> str:
+        """Text that differs between encoders which give their first `admitted` ids different rows."""
+        return type(self).__name__
 
     def _takes_integers(self) -> bool:
         """Whether a raw id may be an integer, and so be mistaken for a row."""

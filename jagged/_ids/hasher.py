@@ -88,8 +88,8 @@ class Hasher(Encoder):
     def __repr__(self) -> str:
         return f"Hasher({self._num_rows}, seed={self._seed})"
 
-    def _signature(self) -> bytes:
-        return f"Hasher({self._num_rows}, {self._seed})".encode()
+    def _signature(self, admitted: int) -> str:
+        return f"Hasher({self._num_rows}, {self._seed})"
 
     @follows_data
     def _encode(self, ids: RawIds) -> Array:

@@ -140,10 +140,10 @@ class IdMap(Encoder):
             return self._index.decode(rows, len(self), self._used, "the IdMap")
 
     def _mark(self) -> Mark:
-        return self._token, self.evicted, self._used + self.evicted, self._signature()
+        return self._token, self.evicted, self._used + self.evicted, self._signature(0)
 
-    def _signature(self) -> bytes:
-        return b"IdMap"  # Its ids keep changing.
+    def _signature(self, admitted: int) -> str:
+        return "IdMap"  # It does not remember which ids it had earlier.
 
     def _takes_integers(self) -> bool:
         return self._index.takes_integers()

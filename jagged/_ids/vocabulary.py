@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from jagged._arguments import ArrayLike, checked_integer
-from jagged._ids.encoder import Description, Encoder
+from jagged._ids.encoder import Description, Encoder, Mark
 from jagged._ids.index import Index, count_copies
 from jagged._ids.raw import Ids, RawIds, join, on_host, read_ids, read_only, require_kind, take
 from jagged._ids.stored import ZEROS, Read, Tensors, id_tensors, restore_index, vector
@@ -17,8 +17,9 @@ from jagged._storage.mapping import verify_source
 from jagged.backend.devices import follows_data
 from jagged.pickling import vocabulary_state
 
-# The rows whose ids make a signature. An id more or less shifts all later rows, so a few are enough.
-_SAMPLED_ROWS = np.unique(np.geomspace(1, 2**31, 200).astype(np.int64))
+# A signature is made of this many ids, evenly spaced. One id too many or too few shifts all later ones,
+# so a sample is enough, and spares reading all of a mapped file.
+_SAMPLED_IDS = 128
 
 
 def _all_ids(ids: RawIds) -> Ids:
@@ -51,11 +52,11 @@ class Vocabulary(Encoder):
     (['fig', None], False, array([1, 3, 2]))
     """
 
-    __slots__ = ("_counts", "_index", "_sampled")
+    __slots__ = ("_counts", "_index", "_signatures")
     _FORMAT = "jagged.Vocabulary"
     _NOUN = "a vocabulary"
     _counts: np.ndarray | None
-    _sampled: bytes | None  # the signature, once it has been needed
+    _signatures: dict[int, str]  # those that have been needed
 
     @follows_data
     def __init__(self, ids: RawIds, min_count: int = 1, *, max_size: int | None = None) -> None:
@@ -65,7 +66,7 @@ class Vocabulary(Encoder):
         known, self._counts = _most_frequent(_all_ids(ids), min_count, limit)
         warn_if_suspect(known, "the vocabulary")
         self._index = Index.of(known)
-        self._sampled = None
+        self._signatures = {}
 
     @property
     def counts(self) -> np.ndarray | None:
@@ -96,7 +97,7 @@ class Vocabulary(Encoder):
         Encoder.__init__(extended)
         vars(extended).update(vars(self))
         extended._index = Index.of(join([self._index.ids, new]))
-        extended._sampled = None
+        extended._signatures = {}
         extended._counts = None
         if self._counts is not None:
             seen = np.bincount(rows, minlength=len(self))
@@ -120,12 +121,17 @@ class Vocabulary(Encoder):
         """The id of each row, as an array of Python objects, with None for row 0 and for -1."""
         return self._index.decode(rows, len(self), len(self) - 1, "the vocabulary")
 
-    def _signature(self) -> bytes:
-        if self._sampled is None:
-            ids = Vocabulary.decode(self, _SAMPLED_ROWS[: _SAMPLED_ROWS.searchsorted(len(self))])
-            checks = [zlib.crc32(ascii(id_).encode()).to_bytes(4) for id_ in ids]
-            self._sampled = b"Vocabulary" + b"".join(checks)
-        return self._sampled
+    def _mark(self) -> Mark:
+        count = len(self._index.ids)
+        return self._token, 0, count, self._signature(count)
+
+    def _signature(self, admitted: int) -> str:
+        count = min(admitted, len(self._index.ids))
+        if count not in self._signatures:
+            places = np.linspace(0, count - 1, min(count, _SAMPLED_IDS)).astype(np.int64)
+            sample = np.asarray(self._index.ids[places], object).tolist()
+            self._signatures[count] = f"Vocabulary({count}, {zlib.crc32(ascii(sample).encode())})"
+        return self._signatures[count]
 
     def _takes_integers(self) -> bool:
         return self._index.takes_integers()
@@ -148,7 +154,7 @@ class Vocabulary(Encoder):
     def _restore(self, description: Description, read: Read) -> None:
         Encoder.__init__(self)
         self._index = restore_index(description.get("kind"), read, description.get("has_slots", False))
-        self._sampled = None
+        self._signatures = {}
         self._counts = None
         if description.get("has_counts"):
             self._counts = vector(read, "counts", np.int64, length=len(self))

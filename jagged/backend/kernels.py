@@ -61,7 +61,11 @@ def brief_kernel(function: Function) -> Function:
 
 
 def threaded_kernel(function: Callable[..., None], name: str | None = None) -> Callable[..., int]:
-    """Compile `function(thread, threads, *arguments)` for `threads.run`, as `cpu_kernel` does."""
+    """Compile `function(thread, threads, *arguments)` for `threads.run`, as `cpu_kernel` does.
+
+    The result takes `(room, arguments)`. If the array `room` is empty, it runs as the only thread. Otherwise
+    it stores the call there for several threads to make, and returns the room that this needs.
+    """
     body = subroutine(function)
     store_call = call_storer(body)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jagged import IdMap, KeyedJaggedTensor
 from jagged._containers.keyed_jagged_tensor import BatchLike, as_batch, trusted_batch
-from jagged._containers.marks import Mark, signatures_agree
+from jagged._ids.encoder import Mark
 from jagged.backend.devices import CPU, Device, to_host
 from jagged.backend.dtypes import FLOAT32, INT32, INT64, MAX_BATCH, Array
 from tbe._calls import sharing
@@ -39,10 +39,9 @@ def require_current_rows(batch: KeyedJaggedTensor, feature: str, store: Store) -
     encoder = store.encoder
     assert encoder is not None
     store.require_own_encoder()
-    mark = batch._marks.get(feature)
-    if mark is not None:
+    for mark in batch._marks.get(feature, ()):
         require_same_owners(store, mark, f"feature {feature!r}", lambda: batch[feature].values())
-    elif encoder._takes_integers() and feature in batch._keys:
+    if feature not in batch._marks and encoder._takes_integers() and feature in batch._keys:
         raise ValueError(
             f"feature {feature!r} has not been encoded, and table {store.table.name!r} cannot tell the "
             f"raw ids of its {type(encoder).__name__} from rows; pass bags.encode(data), or "
@@ -55,33 +54,39 @@ def require_same_owners(store: Store, mark: Mark, name: str, get_rows: Callable[
     encoder = store.encoder
     if encoder is None:
         return
-    token, clock, admitted, signature = mark
+    token, evicted, admitted, signature = mark
+    table = store.table.name
     if token in store.retired_encoders:
         raise ValueError(
-            f"{name} was encoded before table {store.table.name!r} got an encoder that may give "
+            f"{name} was encoded before table {table!r} got an encoder that may give "
             "its ids other rows; encode the raw ids again"
         )
     is_own = token == store.encoder_token or token in store.outgrown_encoders
-    if not is_own and not signatures_agree(signature, encoder._signature()):
+    if not is_own and signature != encoder._signature(admitted):
         raise ValueError(
-            f"{name} was encoded by another encoder than the {type(encoder).__name__} of table "
-            f"{store.table.name!r}, so its rows stand for other ids; pass bags.encode(data)"
+            f"{name} was encoded by another encoder than the {type(encoder).__name__} of table {table!r}, "
+            "so its rows may stand for other ids; pass bags.encode(data)"
         )
-    # A plain function has no token, and nothing is known of when its rows were valid.
-    if not token or not isinstance(encoder, IdMap):
+    if not isinstance(encoder, IdMap):
         return
-    if token not in store.outgrown_encoders and admitted > encoder.num_ids + encoder.evicted:
-        raise ValueError(
-            f"{name} was encoded by an IdMap that has admitted more ids than that of table "
-            f"{store.table.name!r}, such as a copy in another process; pass bags.encode(data)"
-        )
-    if clock < encoder.evicted:  # Only now need the rows be read.
+    # The rows are read only where the map has changed since, or lags behind the batch.
+    if evicted < encoder.evicted:
         rows = to_host(get_rows())
-        if (stale := encoder._changed_since(rows, clock)).any():
+        if (stale := encoder._changed_since(rows, evicted)).any():
             raise ValueError(
-                f"the batch is stale: row {rows[stale][0]} of table {store.table.name!r} has been given to "
+                f"the batch is stale: row {rows[stale][0]} of table {table!r} has been given to "
                 f"another id since {name} was encoded; encode the raw ids again"
             )
+    lags = admitted > encoder.num_ids + encoder.evicted
+    if lags and (evicted > encoder.evicted or _has_free_rows(store, encoder, to_host(get_rows()))):
+        raise ValueError(
+            f"{name} was encoded by an IdMap that has admitted more ids than that of table {table!r}, "
+            "such as a copy in another process; pass bags.encode(data)"
+        )
+
+
+def _has_free_rows(store: Store, id_map: IdMap, rows: np.ndarray) -> bool:
+    return bool(((rows > id_map.num_ids) & (rows != store.table.padding_idx)).any())
 
 
 def _only_needed_keys(schema: Schema, batch: KeyedJaggedTensor) -> KeyedJaggedTensor:

@@ -10,7 +10,7 @@ import numpy as np
 from jagged import Encoder, IdMap, KeyedJaggedTensor
 from jagged._columns.frames import frame_columns
 from jagged._containers.keyed_jagged_tensor import as_batch
-from jagged._containers.marks import mark_of_encoder
+from jagged._containers.marks import marks_of_encoder
 from jagged._ids.id_map import ADMITTING, Admission, prepare_admission
 from jagged._ids.raw import RawIds, read_ids
 from jagged.backend.devices import CPU, follows_data
@@ -67,7 +67,7 @@ def _from_batch(
                 f"feature {feature!r} has been encoded already; use the batch as it is, "
                 f"or pass rows=[{feature!r}] to encode only the others"
             )
-        marks[feature] = mark_of_encoder(coders[feature])
+        marks[feature] = marks_of_encoder(coders[feature])
         try:
             if start < stop:
                 rows[start:stop] = coders[feature](raw[start:stop])
@@ -121,7 +121,9 @@ def encode(
         return read_batch(data, features, coders, weights)
     batch = read_batch(data, features, {f: c for f, c in coders.items() if f not in given_as_rows}, weights)
     # Rows that have a mark already keep it, so that they can still be told to be stale.
-    batch._marks = {f: encoders[f]._mark() for f in given_as_rows if f in encoders} | dict(batch._marks)
+    batch._marks = {f: marks_of_encoder(encoders[f]) for f in given_as_rows if f in encoders} | dict(
+        batch._marks
+    )
     return batch
 
 
@@ -238,7 +240,7 @@ class Encodes(Tables):
                     if feature not in given_as_rows and len(values_of[feature]):
                         values_of[feature][:] = admission.rows[f"feature {feature!r}"]
             self._admit(admissions, stores_of)
-            batch._marks = dict(batch._marks) | {feature: encoders[feature]._mark() for feature in raw}
+            batch._marks = dict(batch._marks) | {f: marks_of_encoder(encoders[f]) for f in raw}
         return batch
 
     def _admit(self, admissions: Mapping[IdMap, Admission], stores_of: Mapping[IdMap, list[Store]]) -> None:

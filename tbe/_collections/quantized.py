@@ -84,7 +84,14 @@ def _quantized_store(store: Store, bits: int, encoder: Encoder | None, device: D
         store.weights, packed.row_bytes(dim), np.uint8, device, lambda rows, at: encode(rows, bits, name, at)
     )
     table = _frozen(store.table)
-    return Store(table, weights, packed=packed, encoder=encoder, retired_encoders=store.retired_encoders)
+    return Store(
+        table,
+        weights,
+        packed=packed,
+        encoder=encoder,
+        outgrown_encoders=store.outgrown_encoders,
+        retired_encoders=store.retired_encoders,
+    )
 
 
 def _imported_store(

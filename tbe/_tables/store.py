@@ -83,12 +83,12 @@ class Store:
         outgrown = self.outgrown_encoders
         retired = self.retired_encoders
         if self.encoder is not None:
-            outgrown |= {self.encoder._mark()[0]}
+            outgrown |= {self.encoder._token}
         # A map that has evicted can say which of its batches are stale, but its successor cannot.
         if renumbered or (isinstance(self.encoder, IdMap) and self.encoder.evicted):
             retired |= outgrown
             outgrown = frozenset()
-        retired -= {encoder._mark()[0]}
+        retired -= {encoder._token}
         return dataclasses.replace(
             self,
             encoder=encoder,

@@ -13,7 +13,7 @@ from jagged import JaggedTensor, KeyedJaggedTensor
 from jagged._arguments import ArrayLike
 from jagged._containers.convert.torchrec import from_torchrec
 from jagged._containers.keyed_jagged_tensor import as_batch
-from jagged._containers.marks import FUNCTION_MARK
+from jagged._containers.marks import marks_of_encoder
 from tbe._tables.schema import Schema
 from tbe._tables.store import Contents
 from tbe.torch._tensors import array_on, our_device, to_array
@@ -93,8 +93,8 @@ def marked_as_current(batch: KeyedJaggedTensor, schema: Schema, contents: Conten
     marks = {}
     for output in schema.outputs:
         encoder = contents.stores[output.table.name].encoder
-        if encoder is not None and batch._marks.get(output.feature, FUNCTION_MARK) == FUNCTION_MARK:
-            marks[output.feature] = encoder._mark()
+        if encoder is not None and not batch._marks.get(output.feature):
+            marks[output.feature] = marks_of_encoder(encoder)
     if not marks:
         return batch
     twin = copy.copy(batch)

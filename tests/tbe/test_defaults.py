@@ -75,6 +75,8 @@ CATALOG = np.arange(1000)
     [
         (Vocabulary, lambda ids: Vocabulary(ids[::-1])),
         (Vocabulary, lambda ids: Vocabulary(ids[:700] + ids[701:])),
+        (Vocabulary, lambda ids: Vocabulary(ids[:-2] + ids[-1:])),
+        (lambda ids: Vocabulary(ids[:-1]), Vocabulary),
         (Vocabulary, lambda ids: Hasher(1001)),
         (Vocabulary, lambda ids: filled_map(ids[::-1])),
         (lambda ids: Hasher(1001), lambda ids: Hasher(1001, seed=1)),
@@ -115,6 +117,17 @@ def test_ids_that_only_a_copy_of_the_map_admitted_are_refused(device):
     assert pooled(bags, in_worker.encode({"f": ["ann"]}, admit=True))[0].tolist() == row_of(bags, "ann")
     with pytest.raises(ValueError, match="admitted more ids than that of table 't'"):
         bags(in_worker.encode({"f": ["bob"]}, admit=True))
+    assert pooled(bags, in_worker.encode({"f": ["ann"]}))[0].tolist() == row_of(bags, "ann")
+
+
+def test_batches_from_before_and_after_a_new_kind_of_encoder_can_be_joined_and_served():
+    bags = one_table(filled_map([30, 10]))
+    before = bags.encode({"f": [10]})
+    bags.resize("t", 2000, encoder=Vocabulary([30, 10, 20]))
+    both = KeyedJaggedTensor.concat_batches([before, bags.encode({"f": [20]})])
+    assert pooled(bags, both).tolist() == [row_of(bags, 10), row_of(bags, 20)]
+    served = tbe.quantize(bags, 8)
+    assert pooled(served, both).tolist() == [row_of(served, 10), row_of(served, 20)]
 
 
 def test_rows_of_text_ids_need_no_mark():

@@ -317,3 +317,21 @@ def test_under_gevent_the_process_keeps_its_cores():
         assert os.sched_getaffinity(0) == before
         """
     )
+
+
+def test_greenlets_that_start_together_finish_and_leave_ctrl_c_as_it_was():
+    pytest.importorskip("gevent")
+    run_python(
+        """
+        import faulthandler, signal, gevent.monkey, numpy as np, jagged, tbe
+        gevent.monkey.patch_all()
+        faulthandler.dump_traceback_later(120, exit=True)
+
+        jagged.set_num_threads(2)
+        before = signal.getsignal(signal.SIGINT)
+        arguments = np.ones((9, 64), "f4"), np.zeros((100_000, 1), int)
+        greenlets = [gevent.spawn(tbe.embedding_bag, *arguments) for _ in range(3)]
+        assert all(greenlet.get().all() for greenlet in greenlets)
+        assert signal.getsignal(signal.SIGINT) is before
+        """
+    )

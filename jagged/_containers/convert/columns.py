@@ -16,13 +16,13 @@ from jagged._columns.strings import Strings, offsets_of
 from jagged._containers.container import as_arrays, checked
 from jagged._containers.convert.encoding import Encoders, encoded, marks_of
 from jagged._containers.convert.weights import Weights, aligned, by_key, read_weights, weight_sources
-from jagged._containers.marks import Mark
+from jagged._containers.marks import Marks
 from jagged._ids.encoder import Encoder
 from jagged._ops.layout import Arrays
 from jagged.backend.devices import CPU
 from jagged.backend.dtypes import INT64, MAX_BATCH
 
-Converted = tuple[Sequence[str], Arrays, dict[str, Mark]]  # a batch's keys, sound arrays, and marks
+Converted = tuple[Sequence[str], Arrays, dict[str, Marks]]  # a batch's keys, sound arrays, and marks
 
 _SHORT = 256  # samples
 _NUMBERING = "number the samples from 0, as pandas.factorize or numpy.unique(return_inverse=True) does"

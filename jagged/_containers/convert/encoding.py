@@ -11,12 +11,12 @@ from jagged._columns.frames import Columns
 from jagged._columns.messages import brief, not_ids
 from jagged._columns.strings import Strings
 from jagged._containers.jagged_tensor import JaggedTensor
-from jagged._containers.marks import Mark, mark_of_encoder
+from jagged._containers.marks import Marks, marks_of_encoder
 
 Encoders = Mapping[str, Callable[[Values], ArrayLike]]
 
 
-def marks_of(columns: Columns, encoders: Encoders) -> dict[str, Mark]:
+def marks_of(columns: Columns, encoders: Encoders) -> dict[str, Marks]:
     """The marks of the columns that hold rows, or will once encoded. Take them before any id is looked up."""
     marks = {}
     for key, data in columns.items():
@@ -27,7 +27,7 @@ def marks_of(columns: Columns, encoders: Encoders) -> dict[str, Mark]:
                 )
             marks[key] = data._mark
         elif key in encoders:
-            marks[key] = mark_of_encoder(encoders[key])
+            marks[key] = marks_of_encoder(encoders[key])
     return marks
 
 

@@ -14,8 +14,10 @@ A job is an int64 array: the fields below, and then its calls. Each is stored by
 of the machine code followed by the arguments.
 """
 
+import functools
 import platform
 
+import numpy as np
 from llvmlite import ir
 from numba import int64, types
 
@@ -99,7 +101,9 @@ def serve(mailbox: Array, thread: int) -> None:
 def invite(mailbox: Array, job: Array) -> bool:
     """Returns whether the worker must be woken. One that is busy with another caller's job is left alone."""
     address = int64(job.ctypes.data)
-    return not swap_if(mailbox, IDLE, address) and swap_if(mailbox, ASLEEP, address) != 0
+    if swap_if(mailbox, IDLE, address):
+        return False
+    return bool(swap_if(mailbox, ASLEEP, address))
 
 
 @cpu_kernel
@@ -116,3 +120,13 @@ def lead(mailboxes: Array, job: Array) -> int:
             if waited > PATIENCE:
                 return worker
     return -1
+
+
+@functools.cache
+def compile_kernels() -> None:
+    """Call each once with nothing to do, so that none is compiled while signals are held."""
+    mailboxes = np.zeros((1, 1), np.int64)
+    no_calls = np.zeros(FIRST_CALL, np.int64)
+    serve(mailboxes[0], 1)
+    invite(mailboxes[0], no_calls)
+    lead(mailboxes, no_calls)

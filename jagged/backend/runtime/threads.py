@@ -32,7 +32,7 @@ Call = tuple[Callable[..., int], tuple[object, ...]]
 BYTES_PER_THREAD = 1 << 19
 _MOST_WORKERS = 255
 _USUAL_CALL_SIZE = 256  # int64s, of which an array takes seven or more
-_NO_ROOM = np.empty(0, np.int64)  # A kernel that has no room to store its call makes it at once.
+_RUN_NOW = np.empty(0, np.int64)  # Given this in place of room to store its call, a kernel simply runs.
 _current_core = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
 _limit: int | None = None  # until it is set or first needed
 
@@ -76,7 +76,7 @@ class DirectKernel:
         """A call for `run`, already compiled."""
         compiled = self._variants.get(variant)
         if compiled is None:
-            compiled = self._variants[variant] = entry_point(self._kernel, (_NO_ROOM, arguments))
+            compiled = self._variants[variant] = entry_point(self._kernel, (_RUN_NOW, arguments))
         return compiled, arguments
 
 
@@ -85,7 +85,6 @@ class _Worker:
         self.mailbox = mailbox
         self.alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._creator = threading.get_native_id()
-        jobs.serve(mailbox, thread)  # This only compiles it, since the mailbox says that it is asleep.
         running = threading.Thread(target=self._serve, args=[thread], name="jagged-worker", daemon=True)
         running.start()
         self._id = running.native_id or 0
@@ -93,7 +92,9 @@ class _Worker:
             raise RuntimeError("threads are greenlets here, as under gevent")
 
     def _serve(self, thread: int) -> None:
-        while threading.get_native_id() != self._creator:
+        if threading.get_native_id() == self._creator:  # A greenlet would only block its creator.
+            return
+        while True:
             self.alarms.get()
             jobs.serve(self.mailbox, thread)
 
@@ -104,36 +105,45 @@ class _Worker:
 
 class _Pool:
     def __init__(self) -> None:
-        self.workers: list[_Worker] = []
+        self.workers: dict[int, _Worker] = {}  # by their rows of `mailboxes`, in order
         self.mailboxes = np.zeros((_MOST_WORKERS, 16), np.int64)  # far enough apart to share no cache line
         self.avoided_core: int | None = None
-        self._growing = threading.Lock()
 
-    def run(self, job: np.ndarray, threads: int) -> None:
-        if len(self.workers) < threads - 1:
-            self._grow(min(threads - 1, _MOST_WORKERS))
-        self._keep_workers_off_this_core()
-        workers = self.workers[: threads - 1]
-        for worker in workers:
-            if jobs.invite(worker.mailbox, job):
-                worker.alarms.put(None)
-        # Leading a second time finds no work left, and only waits.
-        while (late := jobs.lead(self.mailboxes[: len(workers)], job)) >= 0:
-            self._wait_for(workers[late], job)
-
-    def _grow(self, count: int) -> None:
+    def grow(self, count: int) -> None:
+        """Start workers until there are `count`."""
+        jobs.compile_kernels()
         # If the process is out of threads, or shutting down, the caller works alone.
-        with self._growing, contextlib.suppress(RuntimeError):
-            for place in range(len(self.workers), count):
-                self.workers.append(_Worker(self.mailboxes[place], thread=place + 1))
+        with contextlib.suppress(RuntimeError):
+            for row in range(len(self.workers), min(count, _MOST_WORKERS)):
+                # If two callers race to add a worker, the loser's is never woken.
+                self.workers.setdefault(row, _Worker(self.mailboxes[row], thread=row + 1))
                 self.avoided_core = None
+
+    def run(self, job: np.ndarray, count: int) -> None:
+        """Do a job together with up to `count` workers."""
+        self._keep_workers_off_this_core()
+        workers = list(self.workers.values())[:count]
+        mailboxes = self.mailboxes[: len(workers)]
+        # Only the first `lead` finds any work. Later ones just wait.
+        try:
+            for worker in workers:
+                if jobs.invite(worker.mailbox, job):
+                    worker.alarms.put(None)
+            while (late := jobs.lead(mailboxes, job)) >= 0:
+                self._wait_for(workers[late], job)
+        except BaseException:  # Some libraries time a thread out by raising in it, with no signal.
+            for worker in workers:
+                worker.alarms.put(None)
+            while jobs.lead(mailboxes, job) >= 0:
+                pass
+            raise
 
     def _keep_workers_off_this_core(self) -> None:
         """Linux wakes a thread on its waker's core if the others look busy, as when BLAS threads spin."""
         if _current_core and (core := _current_core()) != self.avoided_core:
             self.avoided_core = core
             if other_cores := os.sched_getaffinity(0) - {core}:
-                for worker in self.workers:
+                for worker in list(self.workers.values()):
                     worker.move_to(other_cores)
 
     def _wait_for(self, worker: _Worker, job: np.ndarray) -> None:
@@ -167,11 +177,13 @@ def run(calls: Sequence[Call], threads: int) -> None:
     """Make each call on `threads` threads, and return when all are done."""
     if threads == 1:
         for kernel, arguments in calls:
-            kernel(_NO_ROOM, arguments)
+            kernel(_RUN_NOW, arguments)
         return
-    job = _new_job(calls, threads)
+    job = _new_job(calls, threads)  # It holds only the addresses of arrays, which `calls` keeps alive.
+    if len(_pool.workers) < threads - 1:
+        _pool.grow(threads - 1)
     # If Ctrl-C ended the wait, workers would go on writing to memory that the caller had freed.
     with signals_held():
-        _pool.run(job, threads)
+        _pool.run(job, threads - 1)
     if job[jobs.FAILED]:
         raise RuntimeError("a kernel raised an exception; after jagged.set_num_threads(1) it will be shown")

@@ -19,7 +19,7 @@ class Doubler:
         self.clock = clock
 
     def _mark(self):
-        return 7, self.clock, 9, b"doubler"
+        return 7, self.clock, 9, "doubler"
 
     def __call__(self, ids):
         self.clock += 1
@@ -31,14 +31,12 @@ def encoded(clock=3):
 
 
 def test_readers_take_the_mark_before_the_lookup():
-    assert encoded()._marks == {"a": (7, 3, 9, b"doubler")}
+    assert encoded()._marks == {"a": ((7, 3, 9, "doubler"),)}
     assert KeyedJaggedTensor.from_arrow(pa.table(COLUMNS), encoders={"b": Doubler()})._marks == {
-        "b": (7, 3, 9, b"doubler")
+        "b": ((7, 3, 9, "doubler"),)
     }
-    assert KeyedJaggedTensor.from_pairs([1, 0, 1], COLUMNS, encoders={"b": abs})._marks == {
-        "b": (0, 0, 0, b"")
-    }
-    assert KeyedJaggedTensor.from_frame({"a": [[], []]}, encoders={"a": abs})._marks == {"a": (0, 0, 0, b"")}
+    assert KeyedJaggedTensor.from_pairs([1, 0, 1], COLUMNS, encoders={"b": abs})._marks == {"b": ()}
+    assert KeyedJaggedTensor.from_frame({"a": [[], []]}, encoders={"a": abs})._marks == {"a": ()}
     assert KeyedJaggedTensor.from_frame(COLUMNS)._marks == {}
 
 
@@ -64,7 +62,8 @@ DERIVED = {
 
 @pytest.mark.parametrize("name", DERIVED)
 def test_marks_survive(name, device):
-    assert DERIVED[name](encoded().to(device))._marks == {"a": (7, 3, 9, b"doubler")}
+    marks = DERIVED[name](encoded().to(device))._marks
+    assert {key: own[0] for key, own in marks.items()} == {"a": (7, 3, 9, "doubler")}
 
 
 def test_a_key_that_is_partly_raw_has_no_mark():
