@@ -143,7 +143,7 @@ class IdMap(Encoder):
         return self._token, self.evicted, self._used + self.evicted, self._signature(0)
 
     def _signature(self, admitted: int) -> str:
-        return "IdMap"  # It does not remember which ids it had earlier.
+        return f"IdMap({self._num_rows})"  # It does not remember which ids it had earlier.
 
     def _takes_integers(self) -> bool:
         return self._index.takes_integers()

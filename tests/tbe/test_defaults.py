@@ -82,6 +82,7 @@ CATALOG = np.arange(1000)
         (lambda ids: Hasher(1001), lambda ids: Hasher(1001, seed=1)),
         (lambda ids: Hasher(1001), lambda ids: Hasher(100)),
         (filled_map, lambda ids: Vocabulary(ids[::-1])),
+        (filled_map, lambda ids: IdMap(1001)),
     ],
 )
 def test_another_encoders_rows_are_refused(device, make_own, make_other, spell):
