@@ -30,9 +30,9 @@ from jagged.backend.kernels import brief_kernel, cpu_kernel, inline
 THREADS, CALLS, CALL_SIZE, FAILED, FIRST_CALL = range(5)
 ASLEEP, IDLE = range(2)
 
-# This many pauses take 100 to 300 microseconds. That outlasts the Python between two jobs of a step, and
-# takes little from a matrix product that wants the core next.
-PATIENCE = 6_000
+# Waits are counted in pauses, each of 10 to 50 nanoseconds.
+LINGER = 3_000  # It outlasts the Python between two jobs. More would delay a matrix product that comes next.
+PATIENCE = 8_000  # A chunk of work takes less, unless its thread has lost its core.
 _MACHINE = platform.machine().lower()
 _INT64 = ir.IntType(64)
 
@@ -93,7 +93,7 @@ def serve(mailbox: Array, thread: int) -> None:
             _work(job, thread)
             swap_if(mailbox, -job, IDLE)
             waited = 0
-        elif job == ASLEEP or (waited > PATIENCE and swap_if(mailbox, IDLE, ASLEEP)):
+        elif job == ASLEEP or (waited > LINGER and swap_if(mailbox, IDLE, ASLEEP)):
             return
 
 
