@@ -18,6 +18,8 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
+from numba import int64
+
 from jagged.backend.compiler.cache import DiskCache, fingerprint
 from jagged.backend.compiler.numba_internals import cached_njit, call_storer, register_helper
 from jagged.backend.compiler.primitives import atomic_add
@@ -72,7 +74,7 @@ def threaded_kernel(function: Callable[..., None], name: str | None = None) -> C
     def run_or_store(room: Array, arguments: tuple[object, ...]) -> int:
         if len(room):
             return store_call(room, arguments)
-        body(0, 1, *arguments)
+        body(int64(0), int64(1), *arguments)  # For a plain 0 and 1, Numba would compile a second copy.
         return 0
 
     return cpu_kernel(run_or_store, name or function.__name__)
