@@ -50,16 +50,15 @@ def subroutine(function: Function) -> Function:
     return _helper(function, inlined=False)
 
 
-def cpu_kernel(function: Function, name: str | None = None) -> Function:
+def cpu_kernel(function: Function, name: str | None = None, nogil: bool = True) -> Function:
     """Compile `function` on first call, without the GIL, through the disk cache."""
     function.__qualname__ = f"{name or function.__name__}_{fingerprint(function)}"
-    return cached_njit(function, DiskCache(function.__qualname__), nogil=True)
+    return cached_njit(function, DiskCache(function.__qualname__), nogil)
 
 
 def brief_kernel(function: Function) -> Function:
     """As `cpu_kernel`, but it keeps the GIL, since getting that back can take longer than it runs."""
-    function.__qualname__ = f"{function.__name__}_{fingerprint(function)}"
-    return cached_njit(function, DiskCache(function.__qualname__), nogil=False)
+    return cpu_kernel(function, nogil=False)
 
 
 def threaded_kernel(function: Callable[..., None], name: str | None = None) -> Callable[..., int]:

@@ -121,9 +121,8 @@ def encode(
         return read_batch(data, features, coders, weights)
     batch = read_batch(data, features, {f: c for f, c in coders.items() if f not in given_as_rows}, weights)
     # Rows that have a mark already keep it, so that they can still be told to be stale.
-    batch._marks = {f: marks_of_encoder(encoders[f]) for f in given_as_rows if f in encoders} | dict(
-        batch._marks
-    )
+    current = {f: marks_of_encoder(encoders[f]) for f in given_as_rows if f in encoders}
+    batch._marks = current | batch._marks
     return batch
 
 

@@ -118,7 +118,7 @@ def _note_scales(
                 runs.elements[uint64(place)] = element
                 runs.scales[uint64(place)] = weight / np.float32(count)
                 place += 1
-        if place == end:
+        if place == end:  # Bags that overlap could otherwise take far longer than the batch's ids.
             break
     return place
 

@@ -1,7 +1,7 @@
 """How a job gets from its caller to the workers and back, all in compiled code.
 
-Waking a thread that sleeps, and handing it the GIL, takes 50 to 100 microseconds. A step has four jobs, and
-many are no longer than that. So after a job a worker stays awake for a moment, as OpenMP's do, and watches
+Waking a thread that sleeps, and handing it the GIL, takes 50 to 100 microseconds. A step has several jobs,
+many no longer than that. So after a job a worker stays awake for a moment, as OpenMP's do, and watches
 its mailbox. That is one int64, which changes only by these atomic swaps:
 
     ASLEEP or IDLE  ->  job      The caller invites the worker, by the job's address, and wakes it if need be.

@@ -62,8 +62,9 @@ DERIVED = {
 
 @pytest.mark.parametrize("name", DERIVED)
 def test_marks_survive(name, device):
-    marks = DERIVED[name](encoded().to(device))._marks
-    assert {key: own[0] for key, own in marks.items()} == {"a": (7, 3, 9, "doubler")}
+    clocks = (3, 9) if name == "concat_batches" else (3,)
+    expected = tuple((7, clock, 9, "doubler") for clock in clocks)
+    assert DERIVED[name](encoded().to(device))._marks == {"a": expected}
 
 
 def test_a_key_that_is_partly_raw_has_no_mark():

@@ -227,7 +227,8 @@ def test_a_map_knows_which_rows_changed_since_any_mark(calls, copy_at):
         new_rows = id_map.admit(ids)[1]
         for rows in changed.values():
             rows.update(new_rows[new_rows <= used].tolist())
-        assert id_map._mark()[:2] == (token, id_map.evicted)
+        admitted = id_map.num_ids + id_map.evicted
+        assert id_map._mark() == (token, id_map.evicted, admitted, f"IdMap({len(id_map)})")
         changed.setdefault(id_map.evicted, set())
         for clock, rows in changed.items():
             assert id_map._rows_changed_since(clock).tolist() == sorted(rows)
